@@ -1,0 +1,53 @@
+"""A memory mapping that lasts exactly as long as something refers to it.
+
+The standard `mmap` would keep a copy of the descriptor, and holds the GIL while it faults pages in.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import weakref
+
+import numpy as np
+
+from kvshm.shm_layout.errors import Error
+
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Mapping:
+    """Addresses are valid while this object, or any array over `array`, is alive."""
+
+    def __init__(self, size_bytes: int, fd: int = -1) -> None:
+        flags = mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc.mmap(None, size_bytes, access, flags, fd, 0)
+        if self.address == -1:
+            raise Error(
+                f"cannot map {size_bytes} bytes ({os.strerror(ctypes.get_errno())}); "
+                "raise this process's address-space limit (ulimit -v)"
+            )
+        # A forked child must not keep a dead server's pool in memory.
+        _libc.madvise(self.address, size_bytes, mmap.MADV_DONTFORK)
+        owner = (ctypes.c_uint8 * size_bytes).from_address(self.address)
+        weakref.finalize(owner, _unmap, self.address, size_bytes, os.getpid()).atexit = False
+        self.array = np.frombuffer(memoryview(owner), np.uint8)
+
+    def fault_in(self, offset: int, size_bytes: int) -> None:
+        """Build the page tables ahead of use. The pages must be reserved already."""
+        start, end = offset - offset % mmap.PAGESIZE, offset + size_bytes
+        failed = _libc.madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
+        if failed and ctypes.get_errno() == errno.EINVAL:
+            self.array[start : end : mmap.PAGESIZE].max()
+
+
+def _unmap(address: int, size_bytes: int, pid: int) -> None:
+    if os.getpid() == pid:  # in a forked child the range may belong to something else
+        _libc.munmap(address, size_bytes)

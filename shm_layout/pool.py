@@ -1,0 +1,60 @@
+"""The L1 segment.
+
+    64            72      4096
+    | ready_bytes | ...   | slice 0 | slice 1 | ...
+
+The server reserves the payload a slice at a time and advances `ready_bytes`. Nobody touches a page
+past it. Only the server knows which bytes belong to which entry.
+"""
+
+import os
+
+from kvshm.shm_layout import segment
+from kvshm.shm_layout.mapping import Mapping
+
+SLICE_BYTES = 64 << 20
+
+
+class Pool:
+    def __init__(self, fd: int, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self._mapping = Mapping(segment.HEADER_BYTES + size_bytes, fd)
+        self.address = self._mapping.address + segment.HEADER_BYTES
+        self.array = self._mapping.array[segment.HEADER_BYTES :]
+        self._ready = self._mapping.array[segment.FIELDS_OFFSET :][:8].view("<u8")
+
+    @classmethod
+    def open(cls, epoch: int) -> "Pool":
+        fd, size = segment.open_checked(segment.name_of(epoch, "l1"), segment.Kind.POOL, epoch)
+        try:
+            return cls(fd, size)
+        finally:
+            os.close(fd)
+
+    @property
+    def ready_bytes(self) -> int:
+        return min(int(self._ready[0]), self.size_bytes)
+
+    def fault_in(self, offset: int, size_bytes: int) -> None:
+        self._mapping.fault_in(segment.HEADER_BYTES + offset, size_bytes)
+
+
+class OwnedPool(Pool):
+    """The server's side, which makes the pool ready."""
+
+    def __init__(self, epoch: int, size_bytes: int, gid: int | None = None) -> None:
+        name = segment.name_of(epoch, "l1")
+        self._fd = segment.create(name, segment.Kind.POOL, epoch, size_bytes, gid)
+        super().__init__(self._fd, size_bytes)
+
+    def prepare_slice(self) -> int:
+        """Reserve and fault in the next slice, and return its size."""
+        offset = self.ready_bytes
+        size_bytes = min(SLICE_BYTES, self.size_bytes - offset)
+        segment.reserve(self._fd, offset, size_bytes)
+        self.fault_in(offset, size_bytes)
+        self._ready[0] = offset + size_bytes
+        return size_bytes
+
+    def close(self) -> None:
+        os.close(self._fd)

@@ -1,0 +1,133 @@
+/* The host copier: copy(destinations, sources, sizes, streaming, threads).
+ *
+ * The first three are equally long arrays of int64. The caller has checked every range. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+
+enum {
+    LINE_BYTES = 64,
+    MIN_STREAM_BYTES = 512, /* below this, the unaligned ends dominate */
+    SHARE_BYTES = 1 << 20,  /* what a thread claims at a time */
+    MAX_THREADS = 16,
+};
+
+typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines);
+static copy_lines_fn stream_lines; /* NULL where the processor has no streaming stores */
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t lines) {
+    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)from);
+        __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+        _mm256_stream_si256((__m256i *)to, low);
+        _mm256_stream_si256((__m256i *)to + 1, high);
+    }
+}
+
+static void stream_sse2(char *to, const char *from, size_t lines) {
+    for (size_t i = 0; i < lines * (LINE_BYTES / sizeof(__m128i)); i++)
+        _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+}
+
+static copy_lines_fn choose_stream(void) {
+    return __builtin_cpu_supports("avx2") ? stream_avx2 : stream_sse2;
+}
+
+/* Streaming stores are weakly ordered: without this, a commit could overtake them. */
+static void fence(void) { _mm_sfence(); }
+#else
+static copy_lines_fn choose_stream(void) { return NULL; }
+static void fence(void) {}
+#endif
+
+static void copy_piece(char *to, const char *from, size_t size, int streaming) {
+    if (streaming && stream_lines && size >= MIN_STREAM_BYTES) {
+        size_t head = -(uintptr_t)to % LINE_BYTES;
+        size_t lines = (size - head) / LINE_BYTES;
+        size_t done = head + lines * LINE_BYTES;
+        if (head) memcpy(to, from, head);
+        stream_lines(to + head, from + head, lines);
+        to += done, from += done, size -= done;
+    }
+    if (size) memcpy(to, from, size);
+}
+
+struct plan {
+    const int64_t *destinations, *sources, *sizes;
+    size_t count;
+    int streaming;
+    _Atomic int64_t claimed_bytes;
+};
+
+/* Threads claim shares of the byte stream, so one that is descheduled holds up only its share. */
+static void *work(void *argument) {
+    struct plan *plan = argument;
+    size_t piece = 0;
+    int64_t piece_start = 0;
+    while (piece < plan->count) {
+        int64_t at = atomic_fetch_add(&plan->claimed_bytes, SHARE_BYTES);
+        int64_t share_end = at + SHARE_BYTES;
+        while (piece < plan->count && at < share_end) {
+            int64_t piece_end = piece_start + plan->sizes[piece];
+            if (at >= piece_end) {
+                piece++, piece_start = piece_end;
+                continue;
+            }
+            int64_t end = piece_end < share_end ? piece_end : share_end;
+            copy_piece((char *)(intptr_t)plan->destinations[piece] + (at - piece_start),
+                       (const char *)(intptr_t)plan->sources[piece] + (at - piece_start),
+                       (size_t)(end - at), plan->streaming);
+            at = end;
+        }
+    }
+    fence();
+    return NULL;
+}
+
+static void run(struct plan *plan, int threads) {
+    pthread_t helpers[MAX_THREADS];
+    int started = 0;
+    while (started + 1 < threads && started < MAX_THREADS &&
+           pthread_create(&helpers[started], NULL, work, plan) == 0)
+        started++;
+    work(plan);
+    while (started) pthread_join(helpers[--started], NULL);
+}
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    Py_buffer destinations, sources, sizes;
+    int streaming, threads;
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*pi", &destinations, &sources, &sizes, &streaming,
+                          &threads))
+        return NULL;
+    int valid = destinations.len == sizes.len && sources.len == sizes.len &&
+                sizes.len % sizeof(int64_t) == 0;
+    if (valid) {
+        struct plan plan = {destinations.buf, sources.buf, sizes.buf,
+                            sizes.len / sizeof(int64_t), streaming, 0};
+        Py_BEGIN_ALLOW_THREADS
+        run(&plan, threads);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&destinations);
+    PyBuffer_Release(&sources);
+    PyBuffer_Release(&sizes);
+    if (!valid) return PyErr_Format(PyExc_ValueError, "expected three int64 arrays of one length");
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"copy", copy, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_copier",
+                                        .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__copier(void) {
+    stream_lines = choose_stream();
+    return PyModuleDef_Init(&definition);
+}

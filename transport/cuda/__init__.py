@@ -1,0 +1,1 @@
+"""The CUDA driver, by plain integer addresses: no torch and no kernels."""

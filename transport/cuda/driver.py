@@ -1,0 +1,104 @@
+"""The driver's binding, its errors, and one shared context per device."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from kvshm.shm_layout.errors import Error
+
+
+class CudaError(Error):
+    pass
+
+
+@functools.cache
+def api() -> Any:
+    """cuda-python's driver module. It is imported late, as most of its cost is in the import."""
+    try:
+        from cuda.bindings import driver
+
+        result = driver.cuInit(0)
+    except Exception as error:  # without a driver, each release of the binding raises its own kind
+        raise CudaError(
+            f"no usable CUDA driver ({error}); make the GPU visible (Docker: --gpus all)"
+        ) from None
+    check("cuInit", result[0])
+    return driver
+
+
+def call(name: str, *arguments: object) -> Any:
+    """Call the driver, and return its one output, or a tuple of them."""
+    status, *outputs = getattr(api(), name)(*arguments)
+    check(name, status)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def check(name: str, status: int) -> None:
+    if status:
+        from cuda.bindings.driver import CUresult
+
+        known = {int(result): result.name for result in CUresult}
+        raise CudaError(f"{name} failed with {known.get(status, f'CUDA error {status}')}")
+
+
+def struct_bytes(value: Any, size_bytes: int) -> bytes:
+    """By address, since the fields of these structs differ between releases of the binding."""
+    return ctypes.string_at(value.getPtr(), size_bytes)
+
+
+class Device:
+    """A GPU's primary context, which torch uses too. It is kept for the life of the process."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.uuid = _uuid(ordinal)
+        self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current, and leave the thread as it was found."""
+        with _relaxed_capture():
+            call("cuCtxPushCurrent", self._context)
+            try:
+                yield
+            finally:
+                call("cuCtxPopCurrent")
+
+
+_devices: dict[int, Device] = {}
+_devices_lock = threading.Lock()
+
+
+def device_at(ordinal: int) -> Device:
+    with _devices_lock:
+        if ordinal not in _devices:
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]
+
+
+def device_with(uuid: bytes) -> Device:
+    """Ordinals differ with CUDA_VISIBLE_DEVICES; the UUID does not."""
+    for ordinal in range(call("cuDeviceGetCount")):
+        if _uuid(ordinal) == uuid:
+            return device_at(ordinal)
+    raise CudaError(
+        f"the server does not see GPU {uuid.hex()}; add it to the server's CUDA_VISIBLE_DEVICES"
+    )
+
+
+def _uuid(ordinal: int) -> bytes:
+    return struct_bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal)), 16)
+
+
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Without this, a call here could break a graph that another thread is capturing."""
+    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", before)

@@ -1,0 +1,219 @@
+"""The control messages and their limits. docs/protocol.md tells how they are used."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from kvshm.transport.plan import Direction
+
+RELEASE = "0.1.0"
+VERSION = 1  # of the protocol
+KEY_BYTES = 16
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_CHUNKS = 1 << 18  # in one request: a million tokens at a chunk size of 4
+MAX_CHUNK_TOKENS = 1 << 20
+MAX_REGIONS = 1 << 19
+MAX_GROUPS = 255
+MAX_RANKS = 256
+MAX_ALLOCATIONS = 4096
+MAX_LABEL_CHARS = 200
+
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+ChunkTokens = Annotated[int, Meta(ge=1, le=MAX_CHUNK_TOKENS)]
+Digest = Annotated[bytes, Meta(max_length=64)]
+Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
+Keys = Annotated[bytes, Meta(max_length=MAX_CHUNKS * KEY_BYTES)]  # chained, from the first chunk
+Chunks = Annotated[list[Count], Meta(max_length=MAX_CHUNKS)]
+PerGroup = Meta(max_length=MAX_GROUPS)
+Route = Literal["cuda_ipc", "mapped", "ring"]
+
+
+class Group(Struct, frozen=True, array_like=True):
+    """A cache group. An entry holds the last `entry_blocks` blocks of its chunk."""
+
+    entry_blocks: ChunkTokens
+    window_chunks: Count  # how many entries a hit needs at its end; 0 is all: full attention
+    block_bytes: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_RANKS)]  # by rank
+
+    def needed_chunks(self, hit_chunks: int) -> range:
+        first = max(0, hit_chunks - self.window_chunks) if self.window_chunks else 0
+        return range(first, hit_chunks)
+
+
+class Namespace(Struct, frozen=True, array_like=True):
+    """All that KV depends on, but for the prefix. Entries are shared only within one."""
+
+    identity: Digest
+    chunk_tokens: ChunkTokens
+    groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
+
+
+class Allocation(Struct, array_like=True):
+    handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
+    size_bytes: Count
+
+
+class CudaExport(Struct, array_like=True):
+    device_uuid: Digest
+    allocations: Annotated[list[Allocation], Meta(max_length=MAX_ALLOCATIONS)]
+    probe: Allocation
+    num_blocks: Count
+    # Rows of int64: allocation, offset, block stride, length.
+    regions: Annotated[list[bytes], PerGroup]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+# Requests
+
+
+class Hello(Message):
+    pass
+
+
+class Register(Message):
+    """Without a route, the session only looks up."""
+
+    label: Label
+    engine: Label
+    route: Route | None = None
+    rank: Count = 0
+    block_bytes: Annotated[tuple[Count, ...], PerGroup] = ()
+    cuda: CudaExport | None = None
+
+
+class Probe(Message):
+    """Run the route's test copy."""
+
+
+class Unregister(Message):
+    """Answered once the server has stopped copying for this session and let go of its memory."""
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Lookup(Message):
+    namespace: Namespace
+    keys: Keys
+    repeated: bool = False  # asked before, so left out of the hit rate
+
+
+class Store(Message):
+    """The token range ends with the last key; `chunks` are those that each group offers."""
+
+    namespace: Namespace
+    keys: Keys
+    chunks: Annotated[list[Chunks], PerGroup]
+    prompt_len: Count
+    save_decode_cache: bool = False
+
+
+class Retrieve(Message):
+    """`skip_blocks` leaves out the first blocks of what each group needs."""
+
+    namespace: Namespace
+    keys: Keys
+    skip_blocks: Annotated[list[Count], PerGroup]
+
+
+class Copy(Message):
+    """Have the server run its side of a lease's copy. A load's lease ends with it."""
+
+    lease: Id
+    direction: Direction
+    block_ids: Annotated[list[bytes], PerGroup] = []  # int64; only cuda_ipc needs them
+
+
+class Commit(Message):
+    lease: Id
+
+
+class Release(Message):
+    """End a load's lease, or abandon a store."""
+
+    lease: Id
+    used: bool = False  # the bytes were read, so it counts as a retrieve
+
+
+class Status(Message):
+    pass
+
+
+class Clear(Message):
+    pass
+
+
+# Replies
+
+
+class Welcome(Message):
+    chunk_tokens: ChunkTokens
+    release: Label
+
+
+class Done(Message):
+    """`chunks` were found, committed or cleared."""
+
+    chunks: Count = 0
+
+
+class Reserved(Message):
+    """Where to write which chunks. Without any, `lease` is 0 and nothing is held."""
+
+    lease: Id
+    chunks: list[Chunks]
+    extents: bytes
+    unfit_chunks: Count
+
+
+class Found(Message):
+    """Where to read a prefix. On a miss `lease` is 0."""
+
+    lease: Id
+    chunks: Count
+    extents: bytes
+
+
+class Report(Message):
+    status: dict[str, Any]
+
+
+class Refusal(Message):
+    reason: str
+
+
+Body = (
+    Hello
+    | Register
+    | Probe
+    | Unregister
+    | Heartbeat
+    | Lookup
+    | Store
+    | Retrieve
+    | Copy
+    | Commit
+    | Release
+    | Status
+    | Clear
+)
+Answer = Welcome | Done | Reserved | Found | Report | Refusal
+
+
+class Request(Struct, array_like=True):
+    id: Id
+    epoch: Id
+    secret: Digest
+    session: Id
+    body: Raw  # decoded only once the sender has proved access
+
+
+class Reply(Struct, array_like=True):
+    id: Id  # 0 where the request could not be read
+    epoch: Id
+    body: Answer

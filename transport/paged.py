@@ -1,0 +1,135 @@
+"""One description for every paged KV layout.
+
+A cache group is a list of regions. Block `b` is `length` bytes at `address + b * block_stride` in
+each of them, and its bytes in L1 are those runs in order. Merging neighbours leaves that order as
+it is, so clients whose tensors lie differently in memory still agree on it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import MAX_REGIONS
+from kvshm.transport.plan import Ints, Pieces
+
+
+class Strided(NamedTuple):
+    """A tensor whose first dimension is the block, with strides in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    item_bytes: int
+    storage: int  # regions merge only within one storage: a GPU copy may not leave its allocation
+
+    def inner_order(self) -> list[int]:
+        """The dimensions within a block that take up memory, outermost first."""
+        dims = [d for d in range(1, len(self.shape)) if self.shape[d] > 1 and self.strides[d]]
+        return sorted(dims, key=lambda d: -self.strides[d])
+
+
+@dataclass(frozen=True)
+class Regions:
+    addresses: Ints
+    block_strides: Ints
+    lengths: Ints
+
+    @classmethod
+    def of(cls, tensors: Sequence[Strided]) -> "Regions":
+        """Describe distinct tensors, in order."""
+        tables = [np.empty((0, 4), np.int64), *map(_regions_of, tensors)]
+        addresses, strides, lengths, storages = np.concatenate(tables).T
+        first = np.ones(len(addresses), bool)
+        first[1:] = (
+            (addresses[1:] != addresses[:-1] + lengths[:-1])
+            | (strides[1:] != strides[:-1])
+            | (storages[1:] != storages[:-1])
+        )
+        starts = np.flatnonzero(first)
+        _check_count(len(starts))
+        return cls(addresses[starts], strides[starts], np.add.reduceat(lengths, starts))
+
+    @property
+    def block_bytes(self) -> int:
+        return int(self.lengths.sum())
+
+    def pieces(self, block_ids: Ints) -> Pieces:
+        if len(self.lengths) == 1 and self.lengths[0] == self.block_strides[0]:
+            starts = np.flatnonzero(np.diff(block_ids, prepend=-2) != 1)
+            run_blocks = np.diff(starts, append=len(block_ids))
+            addresses = self.addresses + block_ids[starts] * self.lengths
+            return Pieces(addresses, run_blocks * self.lengths)
+        addresses = block_ids[:, None] * self.block_strides + self.addresses
+        return Pieces(addresses.ravel(), np.tile(self.lengths, len(block_ids)))
+
+
+@dataclass(frozen=True)
+class PagedMemory:
+    groups: tuple[Regions, ...]
+    num_blocks: int
+    on_gpu: bool = False
+    owner: object = None  # whatever keeps the addresses valid
+
+    @property
+    def block_bytes(self) -> tuple[int, ...]:
+        return tuple(group.block_bytes for group in self.groups)
+
+    @property
+    def first_address(self) -> int:
+        return next(int(group.addresses[0]) for group in self.groups if len(group.addresses))
+
+    def check_block_ids(self, block_ids: Ints) -> None:
+        outside = block_ids[(block_ids < 0) | (block_ids >= self.num_blocks)]
+        if len(outside):
+            raise Error(
+                f"block id {outside[0]} is out of range; "
+                f"the registered tensors have blocks 0 to {self.num_blocks - 1}"
+            )
+
+    def pieces(self, block_ids: Sequence[Ints]) -> Pieces:
+        """The stream of the given blocks, one group after another."""
+        if len(block_ids) != len(self.groups):
+            raise Error(f"give block ids for each of the {len(self.groups)} cache groups")
+        for ids in block_ids:
+            self.check_block_ids(ids)
+        parts = [group.pieces(ids) for group, ids in zip(self.groups, block_ids, strict=True)]
+        if len(parts) == 1:
+            return parts[0]
+        return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _regions_of(tensor: Strided) -> Ints:
+    _check_no_overlap(tensor)
+    dims, length = tensor.inner_order(), tensor.item_bytes
+    while dims and tensor.strides[dims[-1]] == length:
+        length *= tensor.shape[dims.pop()]
+    addresses = np.array([tensor.address], np.int64)
+    for dim in dims:
+        _check_count(len(addresses) * tensor.shape[dim])
+        steps = np.arange(tensor.shape[dim]) * tensor.strides[dim]
+        addresses = (addresses[:, None] + steps).ravel()
+    columns = np.broadcast_arrays(addresses, tensor.strides[0], length, tensor.storage)
+    return np.stack(columns, axis=1)
+
+
+def _check_no_overlap(tensor: Strided) -> None:
+    dims = tensor.inner_order() + ([0] if tensor.shape[0] > 1 else [])
+    reach = tensor.item_bytes
+    for dim in sorted(dims, key=lambda d: tensor.strides[d]):
+        if tensor.strides[dim] < reach:
+            raise Error(
+                f"a tensor of shape {tensor.shape} overlaps itself, so loading one block would "
+                "change another; register a tensor in which every block has its own memory"
+            )
+        reach += (tensor.shape[dim] - 1) * tensor.strides[dim]
+
+
+def _check_count(regions: int) -> None:
+    if regions > MAX_REGIONS:
+        raise Error(
+            f"a block is scattered over more than {MAX_REGIONS} separate runs of memory; "
+            "make the tensors' last dimension contiguous"
+        )

@@ -1,0 +1,93 @@
+"""Copy plans: two lists of pieces that hold the same byte stream, paired up."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvshm.shm_layout.errors import Error
+
+Ints = NDArray[np.int64]
+
+
+class Direction(enum.StrEnum):
+    STORE = "store"  # from the engine's blocks to L1
+    LOAD = "load"
+
+
+class Pieces(NamedTuple):
+    """A byte stream that is scattered over memory. No piece is empty."""
+
+    addresses: Ints
+    sizes: Ints
+
+    @classmethod
+    def single(cls, address: int, size_bytes: int) -> "Pieces":
+        return cls(np.array([address], np.int64), np.array([size_bytes], np.int64))
+
+    @classmethod
+    def from_extents(cls, extents: bytes, address: int, pool_bytes: int) -> "Pieces":
+        if len(extents) % 16 == 0:
+            offsets, sizes = np.frombuffer(extents, "<i8").reshape(-1, 2).T
+            if ((offsets >= 0) & (sizes > 0) & (sizes <= pool_bytes - offsets)).all():
+                return cls(offsets + address, sizes.copy())
+        raise Error("the server named bytes outside L1; restart it")
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.sizes.sum())
+
+    def split(self, origin: int, step_bytes: int) -> "Pieces":
+        """The same stream, with no piece across an address `origin + n * step_bytes`."""
+        first = (self.addresses - origin) // step_bytes
+        counts = (self.addresses + self.sizes - 1 - origin) // step_bytes - first + 1
+        steps = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        edges = origin + steps * step_bytes
+        starts = np.maximum(np.repeat(self.addresses, counts), edges)
+        ends = np.minimum(np.repeat(self.addresses + self.sizes, counts), edges + step_bytes)
+        return Pieces(starts, ends - starts)
+
+
+class Plan(NamedTuple):
+    destinations: Ints
+    sources: Ints
+    sizes: Ints
+
+    def part(self, start: int, end: int) -> "Plan":
+        return Plan(self.destinations[start:end], self.sources[start:end], self.sizes[start:end])
+
+
+def pair(destination: Pieces, source: Pieces) -> Plan:
+    """Cut the stream wherever either side does."""
+    swapped = len(destination.sizes) < len(source.sizes)
+    fine, coarse = (source, destination) if swapped else (destination, source)
+    fine_ends, coarse_ends = fine.sizes.cumsum(), coarse.sizes.cumsum()
+    if fine_ends[-1:].tolist() != coarse_ends[-1:].tolist():
+        raise Error(
+            f"a copy of {source.size_bytes} bytes does not fit its {destination.size_bytes}-byte "
+            "destination; give one block id for each block of the chunks"
+        )
+    # Searching for the few coarse ends among the many fine ones is the cheap way round.
+    holder = fine_ends.searchsorted(coarse_ends)
+    inside = fine_ends[holder] != coarse_ends
+    fine_addresses, sizes, ends = fine.addresses, fine.sizes, fine_ends
+    if inside.any():
+        holder, cuts = holder[inside], coarse_ends[inside]
+        after_cuts = (fine.addresses[holder] + fine.sizes[holder]) - (fine_ends[holder] - cuts)
+        fine_addresses = np.insert(fine_addresses, holder + 1, after_cuts)
+        ends = np.insert(fine_ends, holder, cuts)
+        sizes = np.diff(ends, prepend=0)
+    counts = np.diff(ends.searchsorted(coarse_ends), prepend=-1)
+    coarse_addresses = np.repeat(coarse.addresses + coarse.sizes - coarse_ends, counts)
+    coarse_addresses += ends
+    coarse_addresses -= sizes
+    if swapped:
+        return Plan(coarse_addresses, fine_addresses, sizes)
+    return Plan(fine_addresses, coarse_addresses, sizes)
+
+
+def plan_transfer(direction: Direction, engine_side: Pieces, cache_side: Pieces) -> Plan:
+    if direction is Direction.STORE:
+        return pair(cache_side, engine_side)
+    return pair(engine_side, cache_side)

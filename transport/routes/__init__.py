@@ -1,0 +1,1 @@
+"""The three payload routes, each with both of its ends."""

@@ -1,0 +1,213 @@
+"""What a hit is, and how stores and loads lease their entries. No I/O.
+
+    store:  reserve -> (the copy) -> commit, or release to abandon
+    load:   find    -> (the copy) -> release
+
+The first rank to store an entry reserves room for every shard; the entry is visible once each
+shard is committed. One that some rank never completes just ages out, or a later store finishes it.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Sized
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvshm.server.index import Entry, Index
+from kvshm.shm_layout import arena
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import KEY_BYTES, Group, Namespace, Retrieve, Store
+from kvshm.transport.plan import Direction
+
+Table = list[list[Entry | None]]  # by group, then by chunk
+
+
+@dataclass(slots=True)
+class Lease:
+    direction: Direction
+    rank: int
+    chunk_tokens: int
+    chunks: list[list[int]]  # by group
+    entries: list[Entry] = field(default_factory=list)  # in the same order
+    extents: bytes = b""  # of this rank's shards, in the same order
+    size_bytes: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(set().union(*self.chunks)) * self.chunk_tokens
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.index = Index()
+        self.stored_entries = 0
+        self.unfit_entries = 0
+
+    def lookup(self, namespace: Namespace, keys: bytes) -> int:
+        """The longest prefix, in chunks, at whose end every group can resume."""
+        return _hit_chunks(namespace, self._refreshed(namespace, keys))
+
+    def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
+        namespace = retrieve.namespace
+        _check_per_group(namespace, retrieve.skip_blocks)
+        table = self._refreshed(namespace, retrieve.keys)
+        hit_chunks = _hit_chunks(namespace, table)
+        lease = Lease(Direction.LOAD, rank, namespace.chunk_tokens, [])
+        extents = []
+        for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
+            skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
+            lease.chunks.append(list(group.needed_chunks(hit_chunks)[skip_entries:]))
+            start, end = _shard(group, rank)
+            skip_bytes = skip_blocks * group.block_bytes[rank]
+            for chunk in lease.chunks[-1]:
+                entry = row[chunk]
+                assert entry
+                self.index.lease(entry)
+                lease.entries.append(entry)
+                extents.append(arena.cut(entry.extents, start + skip_bytes, end))
+                lease.size_bytes += end - start - skip_bytes
+                skip_bytes = 0
+        lease.extents = b"".join(extents)
+        return hit_chunks, lease
+
+    def reserve(self, store: Store, rank: int) -> tuple[Lease, int]:
+        """Lease the offered shards that nobody has or is writing. Also: how many did not fit."""
+        _check_store(store)
+        groups = store.namespace.groups
+        table = self._refreshed(store.namespace, store.keys)
+        # Making room for a prefix must not cost it its own head.
+        own = [entry for row in table for entry in row if entry]
+        for entry in own:
+            self.index.lease(entry)
+        granted, unfit = self._claim(store, rank, table)
+        for entry in own:
+            self.index.unlease(entry)
+        self._refresh(table)
+        self.unfit_entries += unfit
+
+        lease = Lease(Direction.STORE, rank, store.namespace.chunk_tokens, [])
+        extents: list[bytes] = []
+        for group, claimed in zip(groups, granted, strict=True):
+            start, end = _shard(group, rank)
+            lease.chunks.append(list(claimed))
+            lease.entries += claimed.values()
+            lease.size_bytes += (end - start) * len(claimed)
+            extents += (arena.cut(entry.extents, start, end) for entry in claimed.values())
+        lease.extents = b"".join(extents)
+        return lease, unfit
+
+    def commit(self, lease: Lease) -> int:
+        """Return the chunks written, less any that were cleared or orphaned during the copy."""
+        written = set()
+        for chunk, entry in zip(itertools.chain(*lease.chunks), lease.entries, strict=True):
+            entry.writing_ranks &= ~(1 << lease.rank)
+            if entry.key:
+                written.add(chunk)
+                entry.missing_ranks &= ~(1 << lease.rank)
+                self.index.whole_entries += not entry.missing_ranks
+                self.stored_entries += not entry.missing_ranks
+            self.index.unlease(entry)
+        return len(written)
+
+    def release(self, lease: Lease) -> None:
+        for entry in lease.entries:
+            if lease.direction is Direction.STORE:
+                self.index.drop(entry)
+            self.index.unlease(entry)
+
+    def clear(self) -> int:
+        cleared = self.index.whole_entries
+        while self.index.entries:
+            self.index.drop(next(iter(self.index.entries.values())))
+        return cleared
+
+    def _claim(self, store: Store, rank: int, table: Table) -> tuple[list[dict[int, Entry]], int]:
+        groups = store.namespace.groups
+        prefixes, sizes = _prefixes(store.namespace), [entry_bytes(group) for group in groups]
+        granted: list[dict[int, Entry]] = [{} for _ in groups]
+        unfit = 0
+        for chunk, number in sorted((c, n) for n, cs in enumerate(store.chunks) for c in set(cs)):
+            group, row = groups[number], table[number]
+            if not (entry := row[chunk]):
+                if unfit:
+                    unfit += 1
+                    continue
+                has_parent = chunk > 0 and not group.window_chunks
+                if has_parent and not row[chunk - 1]:
+                    continue  # nobody could ever hit it
+                key = prefixes[number] + store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+                if key in self.index.entries:
+                    continue  # keys that are not a chain
+                parent = row[chunk - 1] if has_parent else None
+                entry = self.index.add(key, sizes[number], len(group.block_bytes), parent)
+                if not entry:
+                    unfit = 1
+                    continue
+                row[chunk] = entry
+            if (entry.missing_ranks & ~entry.writing_ranks) >> rank & 1:
+                entry.writing_ranks |= 1 << rank
+                self.index.lease(entry)
+                granted[number][chunk] = entry
+        return granted, unfit
+
+    def _refreshed(self, namespace: Namespace, keys: bytes) -> Table:
+        if len(keys) % KEY_BYTES:
+            raise Error(f"keys must be {KEY_BYTES} bytes each")
+        get, starts = self.index.entries.get, range(0, len(keys), KEY_BYTES)
+        table = [
+            [get(prefix + keys[start : start + KEY_BYTES]) for start in starts]
+            for prefix in _prefixes(namespace)
+        ]
+        self._refresh(table)
+        return table
+
+    def _refresh(self, table: Table) -> None:
+        by_chunk = table[0] if len(table) == 1 else list(itertools.chain(*zip(*table, strict=True)))
+        self.index.refresh(filter(None, reversed(by_chunk)))
+
+
+def entry_bytes(group: Group) -> int:
+    return sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes)
+
+
+def _shard(group: Group, rank: int) -> tuple[int, int]:
+    start = sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes[:rank])
+    return start, start + group.block_bytes[rank] * group.entry_blocks
+
+
+def _prefixes(namespace: Namespace) -> list[bytes]:
+    digest = hashlib.sha256(msgspec.msgpack.encode(namespace)).digest()[:14]
+    return [digest + number.to_bytes() for number in range(len(namespace.groups))]
+
+
+def _hit_chunks(namespace: Namespace, table: Table) -> int:
+    hit, settled = len(table[0]), False
+    while not settled:
+        settled = True
+        for group, row in zip(namespace.groups, table, strict=True):
+            for chunk in group.needed_chunks(hit):
+                if not (entry := row[chunk]) or entry.missing_ranks:
+                    hit, settled = chunk, False
+                    break
+    return hit
+
+
+def _check_per_group(namespace: Namespace, values: Sized) -> None:
+    if len(values) != len(namespace.groups):
+        raise Error(f"give a value for each of the {len(namespace.groups)} cache groups")
+
+
+def _check_store(store: Store) -> None:
+    _check_per_group(store.namespace, store.chunks)
+    chunks = len(store.keys) // KEY_BYTES
+    if any(chunk >= chunks for offered in store.chunks for chunk in offered):
+        raise Error("a store offers a chunk that it has no key for")
+    if not all(map(entry_bytes, store.namespace.groups)):
+        raise Error("a cache group has no bytes on any rank; leave it out of the namespace")
+    end = chunks * store.namespace.chunk_tokens
+    if end > store.prompt_len and not store.save_decode_cache:
+        raise Error(
+            f"a store to token {end} goes past its prompt of {store.prompt_len} tokens; "
+            "end it at the prompt, or set save_decode_cache"
+        )

@@ -1,0 +1,51 @@
+import grp
+import math
+from dataclasses import dataclass
+
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.address import DEFAULT_PORT, Address
+from kvshm.transport.messages import MAX_CHUNK_TOKENS
+
+MIN_POOL_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    l1_size_gb: float
+    address: Address = Address("localhost", DEFAULT_PORT)  # noqa: RUF009 (immutable)
+    chunk_size: int = 256
+    watermark: float = 1.0
+    shm_group: str | None = None
+    parent_pid: int | None = None  # exit when this process does
+
+    def __post_init__(self) -> None:
+        # Sizes are typed to a few digits, so 0.031 stands for 32 MiB.
+        if not 0.99 * MIN_POOL_BYTES <= self.l1_size_gb * (1 << 30) < math.inf:
+            raise Error(f"--l1-size-gb is {self.l1_size_gb}; give at least 0.03125 (32 MiB)")
+        if not 1 <= self.chunk_size <= MAX_CHUNK_TOKENS:
+            raise Error(
+                f"--chunk-size is {self.chunk_size}; give 1 to {MAX_CHUNK_TOKENS} tokens, "
+                "a multiple of the engine's block size"
+            )
+        if not 0 < self.watermark <= 1:
+            raise Error(
+                f"--eviction-trigger-watermark is {self.watermark}; give a share above 0, up to 1.0"
+            )
+
+    @property
+    def pool_bytes(self) -> int:
+        """Eviction is on demand, so the part above the watermark would never be used."""
+        size_bytes = max(MIN_POOL_BYTES, self.l1_size_gb * (1 << 30)) * self.watermark
+        return math.ceil(size_bytes / 4096) * 4096
+
+    @property
+    def gid(self) -> int | None:
+        if self.shm_group is None:
+            return None
+        name = self.shm_group.strip()
+        try:
+            return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+        except KeyError:
+            raise Error(
+                f"there is no group {name!r}; give --shm-group a name or a number"
+            ) from None

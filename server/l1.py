@@ -1,0 +1,98 @@
+"""Bring the pool up: check for room, then reserve and pin it in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from kvshm.shm_layout import room
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import SLICE_BYTES, OwnedPool
+from kvshm.transport.cuda.driver import Device
+from kvshm.transport.cuda.pinning import Pinner
+
+log = logging.getLogger(__name__)
+
+RECLAIM_WAIT_S = 10.0
+_HEADROOM_BYTES = 64 << 10  # the headers
+_PROGRESS_INTERVAL_S = 5.0
+
+
+def check_room(size_bytes: int, wait_s: float = 0.0) -> None:
+    """Wait a while after a reclaim: a dead server's pool is freed when its last client unmaps."""
+    deadline = time.monotonic() + wait_s
+    while (tightest := min(room.limits())).room_bytes < size_bytes + _HEADROOM_BYTES:
+        if time.monotonic() >= deadline:
+            raise Error(
+                f"an L1 of {gib(size_bytes)} does not fit: {tightest.name} has room for "
+                f"{gib(tightest.room_bytes)}; lower --l1-size-gb, or {tightest.remedy}"
+            )
+        time.sleep(0.1)
+
+
+def gib(size_bytes: int) -> str:
+    return f"{size_bytes / (1 << 30):.4g} GiB"
+
+
+class L1:
+    def __init__(self, epoch: int, size_bytes: int, gid: int | None) -> None:
+        self.pool = OwnedPool(epoch, size_bytes, gid)
+        self.pinner = Pinner(self.pool.address, size_bytes, "L1")
+        self.capacity_bytes = size_bytes
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._pinning_started = False
+
+    def start_reserving(self, on_progress: Callable[[], None]) -> None:
+        self.pool.prepare_slice()
+        self._spawn(lambda: self._reserve(on_progress))
+
+    def start_pinning(self, device: Device) -> None:
+        """Not before a worker brings a GPU, since a context takes memory on the one it is for."""
+        if not self._pinning_started:
+            self._pinning_started = True
+            self._spawn(lambda: self._pin(device))
+
+    def close(self) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+        self.pool.close()
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, name="kvshm-l1"))
+        self._threads[-1].start()
+
+    def _reserve(self, on_progress: Callable[[], None]) -> None:
+        progress = self._progress("reserved")
+        while self.pool.ready_bytes < self.capacity_bytes and not self._stop.is_set():
+            try:
+                self.pool.prepare_slice()
+                progress(self.pool.ready_bytes)
+            except Error as error:  # something else took the room since it was checked
+                self.capacity_bytes = self.pool.ready_bytes
+                log.warning("L1 stays at %s: %s", gib(self.capacity_bytes), error)
+            on_progress()
+
+    def _pin(self, device: Device) -> None:
+        progress, offset = self._progress("pinned"), 0
+        while offset < self.capacity_bytes and not (self._stop.is_set() or self.pinner.failure):
+            if offset < self.pool.ready_bytes:
+                self.pinner.pin(offset // SLICE_BYTES, device)
+                offset += SLICE_BYTES
+                if not self.pinner.failure:
+                    progress(min(offset, self.capacity_bytes))
+            else:
+                self._stop.wait(0.05)
+
+    def _progress(self, verb: str) -> Callable[[int], None]:
+        logged_at = time.monotonic()
+
+        def report(done_bytes: int) -> None:
+            nonlocal logged_at
+            now = time.monotonic()
+            if done_bytes == self.capacity_bytes or now > logged_at + _PROGRESS_INTERVAL_S:
+                logged_at = now
+                log.info("%s %s of L1's %s", verb, gib(done_bytes), gib(self.capacity_bytes))
+
+        return report

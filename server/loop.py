@@ -1,0 +1,107 @@
+"""The control socket and the one thread that serves it. Other threads reach it through `post`."""
+
+import collections
+import hmac
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import zmq
+
+from kvshm.server.clients import Respond
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.key import Key
+from kvshm.transport import wire
+from kvshm.transport.address import Address
+from kvshm.transport.messages import MAX_MESSAGE_BYTES, Answer, Body, Hello, Refusal, Reply, Request
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.1
+_HELLO_BYTES = 16
+
+Handler = Callable[[int, Body, Respond], None]
+
+
+def refusal(error: BaseException) -> Refusal:
+    if isinstance(error, Error):
+        return Refusal(str(error))
+    log.error("a request failed unexpectedly", exc_info=error)
+    return Refusal(f"the server failed with {error!r}; its log has the details")
+
+
+class Loop:
+    def __init__(self, address: Address) -> None:
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.linger = 200  # for the last replies
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.rcvhwm = 64
+        self._posted: collections.deque[Callable[[], None]] = collections.deque()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        numeric = address.resolve()[0]
+        self._socket.ipv6 = numeric.is_ipv6
+        try:
+            self._socket.bind(numeric.url)
+        except zmq.ZMQError as error:
+            self.close()
+            raise Error(
+                f"cannot listen on {address.url} ({error.strerror}); "
+                "stop what is using it, or choose another --port or --host"
+            ) from None
+        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = address._replace(port=Address.parse(bound).port)
+
+    def post(self, work: Callable[[], None]) -> None:
+        self._posted.append(work)
+        os.eventfd_write(self._wake, 1)
+
+    def run(self, key: Key, handle: Handler, tick: Callable[[], bool]) -> None:
+        """Serve until `tick` returns False."""
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._wake, zmq.POLLIN)
+        next_tick = 0.0
+        while True:
+            for source, _ in poller.poll(round(TICK_S * 1000)):
+                if source is self._socket:
+                    self._serve(key, handle)
+                else:
+                    os.eventfd_read(self._wake)
+                    while self._posted:
+                        self._posted.popleft()()
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + TICK_S / 2
+                if not tick():
+                    return
+
+    def close(self) -> None:
+        self._context.destroy()
+        os.close(self._wake)
+
+    def _serve(self, key: Key, handle: Handler) -> None:
+        peer, *frames = self._socket.recv_multipart()
+        request_id = 0
+
+        def respond(answer: Answer) -> None:
+            # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
+            self._socket.send(peer, zmq.SNDMORE)
+            self._socket.send(wire.encode_reply(Reply(request_id, key.epoch, answer)))
+
+        try:
+            request = wire.decode_request(frames[0])
+            request_id = request.id
+            handle(request.session, _admit(request, key), respond)
+        except Exception as error:
+            respond(refusal(error))
+
+
+def _admit(request: Request, key: Key) -> Body:
+    if request.epoch == key.epoch and hmac.compare_digest(request.secret, key.secret):
+        return wire.decode_body(request)
+    if len(request.body) <= _HELLO_BYTES and isinstance(hello := wire.decode_body(request), Hello):
+        return hello
+    if request.epoch != key.epoch:
+        raise Error("this request is for an earlier run of the server; connect again")
+    raise Error("this request lacks the server's secret; run as a user who can read its segments")

@@ -1,0 +1,63 @@
+"""Start the server, run it until a signal, and leave nothing behind."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+from collections.abc import Callable
+
+from kvshm.server import l1 as l1_module
+from kvshm.server.config import Config
+from kvshm.server.l1 import L1, gib
+from kvshm.server.loop import Loop
+from kvshm.server.service import Service
+from kvshm.shm_layout import key as key_module
+from kvshm.shm_layout.key import Key
+from kvshm.transport import host_copy
+from kvshm.transport.address import Address
+from kvshm.transport.cuda.copier import copy_mode
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config, on_ready: Callable[[Address], None] = lambda address: None) -> None:
+    gid = config.gid
+    copy_mode()  # a mistyped setting is better found now than at the first GPU worker
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, lambda number, frame: signals.append(number))
+
+    with contextlib.ExitStack() as stack:
+        loop = stack.enter_context(contextlib.closing(Loop(config.address)))
+        if reclaimed := key_module.reclaim():
+            log.info("reclaimed the shared memory of %d dead servers", reclaimed)
+        l1_module.check_room(config.pool_bytes, l1_module.RECLAIM_WAIT_S if reclaimed else 0)
+        key = stack.enter_context(contextlib.closing(Key.create(gid)))
+        stack.callback(key_module.unlink_epoch, key.epoch)
+        l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid)))
+        service = Service(config, key, l1, loop.post)
+        stack.callback(service.stop)  # should the loop itself fail, no thread is left waiting
+        l1.start_reserving(lambda: loop.post(service.grow))
+        service.grow()
+
+        def tick() -> bool:
+            service.reap()
+            if signals or config.parent_pid not in (None, os.getppid()):
+                service.stop()
+                return bool(service.clients)  # until their copies have drained
+            return True
+
+        # The index unlinks its own cycles, and a full collection would walk every entry.
+        gc.freeze()
+        gc.set_threshold(700, 10, 1 << 30)
+        if host_copy.FALLBACK_NOTICE:
+            log.warning(host_copy.FALLBACK_NOTICE)
+        log.info(
+            "listening on %s with %s of L1 and chunks of %d tokens",
+            *(loop.address.url, gib(config.pool_bytes), config.chunk_size),
+        )
+        on_ready(loop.address)
+        loop.run(key, service.handle, tick)
+    log.info("stopped")

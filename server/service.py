@@ -1,0 +1,268 @@
+"""Answers each request, exactly once. All of it runs on the loop's thread, but for the copies."""
+
+import collections
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from kvshm.server.cache import Cache, Lease, entry_bytes
+from kvshm.server.clients import MAX_CLIENTS, MAX_QUEUED, Client, Held, Respond
+from kvshm.server.config import Config
+from kvshm.server.l1 import L1
+from kvshm.server.loop import refusal
+from kvshm.server.stats import Stats
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.key import SERVER, Key
+from kvshm.transport import messages as m
+from kvshm.transport.plan import Direction, Pieces
+
+log = logging.getLogger(__name__)
+
+Post = Callable[[Callable[[], None]], None]
+
+
+class Service:
+    def __init__(self, config: Config, key: Key, l1: L1, post: Post) -> None:
+        self.cache = Cache()
+        self.clients: dict[int, Client] = {}
+        self.stats = Stats(config, self.cache, l1, self.clients)
+        self._config, self._key, self._l1, self._post = config, key, l1, post
+        self._lease_numbers = itertools.count(1)
+        self._stopping = False
+        self._early_stores: collections.deque[tuple[int, m.Store, Respond]] = collections.deque()
+        self._handlers: dict[type, Callable[[Client, Any, Respond], None]] = {
+            m.Heartbeat: lambda client, body, respond: respond(m.Done()),
+            m.Probe: self._probe,
+            m.Lookup: self._lookup,
+            m.Store: self._store,
+            m.Retrieve: self._retrieve,
+            m.Copy: self._copy,
+            m.Commit: self._commit,
+            m.Release: self._release,
+        }
+
+    def handle(self, session: int, body: m.Body, respond: Respond) -> None:
+        """Raises only before it has responded or arranged to."""
+        client = self.clients.get(session)
+        if handler := self._handlers.get(type(body)):
+            if not client or client.leaving:
+                raise Error("the server does not know this session; register again")
+            handler(client, body, respond)
+        elif isinstance(body, m.Register):
+            self._register(session, body, respond)
+        elif isinstance(body, m.Unregister):
+            self._unregister(client, respond)
+        elif isinstance(body, m.Status):
+            respond(m.Report(self.stats.report()))
+        elif isinstance(body, m.Clear):
+            respond(m.Done(self.clear()))
+        else:
+            respond(m.Welcome(self._config.chunk_size, m.RELEASE))
+
+    def clear(self) -> int:
+        cleared = self.cache.clear()
+        log.info("cleared %d chunks", cleared)
+        return cleared
+
+    def grow(self) -> None:
+        """Take in the slices that have become ready, and retry the stores that waited for them."""
+        arena = self.cache.index.arena
+        if ready_bytes := self._l1.pool.ready_bytes - arena.size_bytes:
+            arena.grow(ready_bytes)
+        for _ in range(len(self._early_stores)):
+            session, store, respond = self._early_stores.popleft()
+            try:
+                self.handle(session, store, respond)
+            except Exception as error:
+                respond(refusal(error))
+
+    def reap(self) -> None:
+        for client in list(self.clients.values()):
+            if not self._key.is_alive(client.session):
+                self._dismiss(client)
+
+    def stop(self) -> None:
+        self._stopping = True
+        for client in list(self.clients.values()):
+            self._dismiss(client)
+
+    # Sessions
+
+    def _register(self, session: int, register: m.Register, respond: Respond) -> None:
+        if self._stopping:
+            raise Error("the server is shutting down; start it again")
+        if session == SERVER or session in self.clients or not self._key.is_alive(session):
+            raise Error("a session registers once, and only while it holds its lock")
+        if len(self.clients) >= MAX_CLIENTS:
+            raise Error(f"the server has {MAX_CLIENTS} clients, the limit; close some")
+        client = self.clients[session] = Client(session, register)
+
+        def finish(error: BaseException | None) -> None:
+            respond(refusal(error) if error else m.Done())
+            if error:
+                self._dismiss(client)
+            elif client.route:
+                log.info("%r rank %d registered on %s", client.label, client.rank, client.route)
+
+        if register.route in (None, "mapped"):
+            finish(None)
+        else:
+            arguments = register, self._key.epoch, self._config.gid, self._l1
+            self._run(client, Direction.LOAD, lambda: client.open_route(*arguments), finish)
+
+    def _probe(self, client: Client, body: m.Probe, respond: Respond) -> None:
+        if not client.end:
+            raise Error("the server has no part in this route's copies")
+        self._run(
+            client,
+            Direction.LOAD,
+            client.end.probe,
+            lambda e: respond(refusal(e) if e else m.Done()),
+        )
+
+    def _unregister(self, client: Client | None, respond: Respond) -> None:
+        if not client:
+            return respond(m.Done())
+        # Any answer would count as the acknowledgement, so one past the limit must go without.
+        if len(client.farewells) < MAX_QUEUED:
+            client.farewells.append(respond)
+        self._dismiss(client)
+
+    def _dismiss(self, client: Client) -> None:
+        if not client.leaving:
+            client.leaving = True
+            self._close_when_drained(client)
+
+    def _close_when_drained(self, client: Client) -> None:
+        if client.running_jobs:
+            return
+        while client.held:
+            self.cache.release(client.held.popitem()[1].lease)
+
+        def forget(closed: Future[None]) -> None:
+            if error := closed.exception():
+                log.warning("closing the route of %r failed: %s", client.label, error)
+            del self.clients[client.session]
+            for respond in client.farewells:
+                respond(m.Done())
+            if client.route:
+                log.info("%r rank %d left", client.label, client.rank)
+
+        self._when_done(client.lanes[Direction.LOAD].submit(client.on_close.close), forget)
+        for lane in client.lanes.values():
+            lane.shutdown(wait=False)
+
+    def _run(
+        self,
+        client: Client,
+        lane: Direction,
+        work: Callable[[], None],
+        finish: Callable[[BaseException | None], None],
+    ) -> None:
+        """Do `work` off the loop, then `finish` on it."""
+        if client.running_jobs >= MAX_QUEUED:
+            raise Error(f"this client has {MAX_QUEUED} copies waiting, the limit; let some finish")
+
+        def done(future: Future[None]) -> None:
+            finish(future.exception())
+            client.running_jobs -= 1
+            if client.leaving:
+                self._close_when_drained(client)
+
+        self._when_done(client.lanes[lane].submit(work), done)
+        client.running_jobs += 1
+
+    def _when_done(self, future: Future[None], then: Callable[[Future[None]], None]) -> None:
+        future.add_done_callback(lambda done: self._post(functools.partial(then, done)))
+
+    # The cache
+
+    def _lookup(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
+        chunks = self.cache.lookup(lookup.namespace, lookup.keys)
+        respond(m.Done(chunks))
+        if not lookup.repeated:
+            asked, tokens = len(lookup.keys) // m.KEY_BYTES, lookup.namespace.chunk_tokens
+            self.stats.count_lookup(client, asked * tokens, chunks * tokens)
+
+    def _store(self, client: Client, store: m.Store, respond: Respond) -> None:
+        client.check_fits(store.namespace)
+        if self._should_wait_for_pool(store):
+            return self._early_stores.append((client.session, store, respond))
+        lease, unfit = self.cache.reserve(store, client.rank)
+        respond(m.Reserved(self._hold(client, lease), lease.chunks, lease.extents, unfit))
+        if unfit:
+            log.warning(
+                "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, client.label
+            )
+        elif not lease.entries:
+            log.info("stored 0 tokens for %r: nothing new", client.label)
+
+    def _should_wait_for_pool(self, store: m.Store) -> bool:
+        """Room that is about to come beats evicting."""
+        arena = self.cache.index.arena
+        if arena.size_bytes >= self._l1.capacity_bytes or len(self._early_stores) >= MAX_CLIENTS:
+            return False
+        offers = zip(store.namespace.groups, store.chunks, strict=False)
+        return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
+
+    def _retrieve(self, client: Client, retrieve: m.Retrieve, respond: Respond) -> None:
+        client.check_fits(retrieve.namespace)
+        chunks, lease = self.cache.find(retrieve, client.rank)
+        respond(m.Found(self._hold(client, lease), chunks, lease.extents))
+        if not lease.entries:
+            log.info("retrieved 0 tokens for %r: a miss", client.label)
+
+    def _hold(self, client: Client, lease: Lease) -> int:
+        if not lease.entries:
+            return 0
+        number = next(self._lease_numbers)
+        client.held[number] = Held(lease, time.monotonic())
+        return number
+
+    def _copy(self, client: Client, copy: m.Copy, respond: Respond) -> None:
+        held, end, pool = client.idle_lease(copy.lease), client.end, self._l1.pool
+        if not end or held.lease.direction is not copy.direction:
+            raise Error(f"the server has no {copy.direction} to copy for lease {copy.lease}")
+        if any(len(ids) % 8 for ids in copy.block_ids):
+            raise Error("block ids must be 64-bit integers")
+
+        def work() -> None:
+            l1 = Pieces.from_extents(held.lease.extents, pool.address, pool.size_bytes)
+            end.copy(copy.direction, l1, [np.frombuffer(ids, "<i8") for ids in copy.block_ids])
+
+        def finish(error: BaseException | None) -> None:
+            held.copying, held.copied = False, not error
+            respond(refusal(error) if error else m.Done())
+            if error:
+                log.warning("a %s for %r failed: %s", copy.direction, client.label, error)
+            if error or copy.direction is Direction.LOAD:
+                self.cache.release(client.held.pop(copy.lease).lease)
+                if not error:
+                    self.stats.count_transfer(client, held, held.lease.tokens)
+
+        self._run(client, copy.direction, work, finish)
+        held.copying = True
+
+    def _commit(self, client: Client, commit: m.Commit, respond: Respond) -> None:
+        held = client.idle_lease(commit.lease)
+        copied = held.copied or client.route == "mapped"
+        if held.lease.direction is not Direction.STORE or not copied:
+            raise Error(f"lease {commit.lease} is not a store that has been copied")
+        chunks = self.cache.commit(client.held.pop(commit.lease).lease)
+        respond(m.Done(chunks))
+        self.stats.count_transfer(client, held, chunks * held.lease.chunk_tokens)
+
+    def _release(self, client: Client, release: m.Release, respond: Respond) -> None:
+        if release.lease not in client.held:  # a failed copy has ended it already
+            return respond(m.Done())
+        held = client.idle_lease(release.lease)
+        self.cache.release(client.held.pop(release.lease).lease)
+        respond(m.Done())
+        if held.lease.direction is Direction.LOAD and release.used:
+            self.stats.count_transfer(client, held, held.lease.tokens)

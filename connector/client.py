@@ -1,0 +1,238 @@
+"""The library's client: tokens and tensors in, futures out."""
+
+import contextlib
+import functools
+import hashlib
+import operator
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kvshm.connector import attach, tensors
+from kvshm.connector.keys import as_integers, chunk_keys
+from kvshm.connector.link import SILENCE_S, Link
+from kvshm.connector.transfers import Transfers
+from kvshm.connector.values import parse_flag
+from kvshm.shm_layout import arena
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import Pool
+from kvshm.transport import messages as m
+from kvshm.transport.address import DEFAULT_URL, Address
+from kvshm.transport.plan import Ints
+from kvshm.transport.routes.mapped import MappedClient
+from kvshm.transport.session import ask_once
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    Integers = Sequence[int] | np.ndarray[Any, Any] | torch.Tensor
+
+_TIMEOUT_S = 300.0
+_HEARTBEAT_INTERVAL_S = 10.0
+
+
+@dataclass(frozen=True)
+class _Registration:
+    link: Link
+    transfers: Transfers
+    tensors: tensors.PagedTensors
+    namespace: m.Namespace
+
+    def keys(self, tokens: "Integers") -> bytes:
+        return chunk_keys(as_integers(tokens, "tokens"), self.namespace.chunk_tokens)
+
+    def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
+        chunks = len(keys) // m.KEY_BYTES
+        needed = chunks * self.namespace.groups[0].entry_blocks
+        ids = as_integers(block_ids, "block_ids")[:needed]
+        if len(ids) < needed:
+            raise Error(
+                f"{chunks * self.namespace.chunk_tokens} tokens need {needed} block ids, but "
+                f"{len(ids)} were given; list the blocks from the start of the sequence"
+            )
+        self.tensors.memory.check_block_ids(ids)
+        return ids
+
+    def close(self) -> None:
+        if not self.link.inherited:
+            self.transfers.close()
+            self.link.close()
+
+
+class Client:
+    """A connection to a kvshm server, made by `kvshm.connect`. Safe to use from several threads."""
+
+    def __init__(self, url: str, namespace: str, transport: str, save_decode_cache: bool) -> None:
+        if not isinstance(namespace, str):
+            raise Error(f"namespace must be a string that names the model, not {namespace!r}")
+        self._address = Address.parse(url)
+        self._name = namespace
+        self._transport = attach.parse_transport(transport)
+        self._save_decode_cache = parse_flag(save_decode_cache, "save_decode_cache")
+        self._registration: _Registration | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        ask_once(self._address, m.Hello(), m.Welcome)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def register(
+        self, kv: "Sequence[torch.Tensor] | Mapping[Any, torch.Tensor]", block_size: int = 16
+    ) -> None:
+        """Name the tensors that hold KV, with the block as dimension 0. Replaces earlier ones."""
+        paged = _describe(kv)
+        block_size = _whole_number(block_size, "block_size", least=1)
+        register = m.Register(attach.label(self._name), secrets.token_hex(8))
+        link = Link(
+            functools.partial(
+                attach.attach, self._address, _TIMEOUT_S, register, paged, self._transport
+            ),
+            _HEARTBEAT_INTERVAL_S,
+        )
+        with self._lock:
+            self._check_open()
+            link.connect()
+            try:
+                namespace = self._namespace(link, paged, block_size)
+            except Error:
+                link.close()
+                raise
+            replaced = self._registration
+            self._registration = _Registration(link, Transfers(link, paged), paged, namespace)
+        if replaced:
+            replaced.close()
+
+    def store(
+        self, tokens: "Integers", block_ids: "Integers", prompt_len: int | None = None
+    ) -> Future[int]:
+        """Cache the full chunks of the prompt. Resolves to the tokens newly written."""
+        own = self._registered()
+        tokens = as_integers(tokens, "tokens")
+        length = len(tokens) if prompt_len is None else _whole_number(prompt_len, "prompt_len", 0)
+        length = min(length, len(tokens))
+        keys = own.keys(tokens if self._save_decode_cache else tokens[:length])
+        chunks = list(range(len(keys) // m.KEY_BYTES))
+        store = m.Store(own.namespace, keys, [chunks], length, self._save_decode_cache)
+        return own.transfers.store(store, [own.blocks(block_ids, keys)])
+
+    def lookup(self, tokens: "Integers") -> int:
+        """How many leading tokens are cached; 0 while the server is down."""
+        own = self._registered()
+        lookup = m.Lookup(own.namespace, own.keys(tokens))
+        try:
+            found = own.link.get().session.call(lookup, m.Done, SILENCE_S)
+        except Error:
+            if own.link.inherited:
+                raise
+            return 0
+        return found.chunks * own.namespace.chunk_tokens
+
+    def retrieve(self, tokens: "Integers", block_ids: "Integers") -> Future[int]:
+        """Load the cached prefix into the blocks. Resolves to its length in tokens."""
+        own = self._registered()
+        keys = own.keys(tokens)
+        retrieve = m.Retrieve(own.namespace, keys, [0])
+        return own.transfers.load(retrieve, [own.blocks(block_ids, keys)], whole=False)
+
+    @contextlib.contextmanager
+    def view(self, tokens: "Integers") -> Iterator[list[list["torch.Tensor"]]]:
+        """The cached prefix in place: for each chunk, `uint8` tensors over L1. Read them only."""
+        own = self._registered()
+        retrieve = m.Retrieve(own.namespace, own.keys(tokens), [0])
+        attachment = own.link.get()
+        if attachment.route == "ring":
+            raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
+        with attachment.session as session:
+            end = attachment.end
+            pool = end.pool if isinstance(end, MappedClient) else Pool.open(session.epoch)
+            found = session.call(retrieve, m.Found)
+            try:
+                yield _chunk_views(pool, found.extents, own.namespace.groups[0])
+            finally:
+                if found.lease:
+                    with contextlib.suppress(Error):  # then the lease ends with the session
+                        session.call(m.Release(found.lease, used=True), m.Done)
+
+    def stats(self) -> dict[str, Any]:
+        """The server's counters, as `kvshm status --json` prints them."""
+        self._check_open()
+        if own := self._registration:
+            return own.link.get().session.call(m.Status(), m.Report).status
+        return ask_once(self._address, m.Status(), m.Report).status
+
+    def close(self) -> None:
+        """Finish the queued transfers and disconnect."""
+        own, self._registration, self._closed = self._registration, None, True
+        if own:
+            own.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("this client is closed; connect again")
+
+    def _registered(self) -> _Registration:
+        own = self._registration
+        self._check_open()
+        if not own:
+            raise Error(
+                "call register(kv, block_size) first: the tensors' layout is part of the key"
+            )
+        return own
+
+    def _namespace(self, link: Link, paged: tensors.PagedTensors, block_size: int) -> m.Namespace:
+        chunk_tokens = link.get().session.welcome.chunk_tokens
+        attach.check_chunk_size(chunk_tokens, block_size)
+        identity = hashlib.sha256(ascii(("library", self._name, paged.signature)).encode()).digest()
+        group = m.Group(chunk_tokens // block_size, 0, paged.memory.block_bytes)
+        return m.Namespace(identity, chunk_tokens, (group,))
+
+
+def connect(
+    url: str = DEFAULT_URL,
+    namespace: str = "default",
+    transport: str = "auto",
+    save_decode_cache: bool = False,
+) -> Client:
+    """Connect to a running server. Clients share KV if their `namespace` and layout are equal."""
+    return Client(url, namespace, transport, save_decode_cache)
+
+
+def _describe(kv: Any) -> tensors.PagedTensors:
+    layers = [kv] if hasattr(kv, "data_ptr") else kv.values() if isinstance(kv, Mapping) else kv
+    layers = list(layers) if isinstance(layers, Iterable) else []
+    if not layers or not all(hasattr(layer, "data_ptr") and layer.shape for layer in layers):
+        raise Error(
+            "kv must be a list or dict of torch tensors, each with the block as dimension 0"
+        )
+    counts = sorted({layer.shape[0] for layer in layers})
+    if len(counts) > 1:
+        raise Error(f"the tensors have {counts} blocks; dimension 0 must be the block in all")
+    return tensors.describe([[(layer, 1) for layer in layers]], counts[0])
+
+
+def _whole_number(value: Any, name: str, least: int) -> int:
+    with contextlib.suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise Error(f"{name} is {value!r}; give a whole number of tokens, at least {least}")
+
+
+def _chunk_views(pool: Pool, extents: bytes, group: m.Group) -> list[list["torch.Tensor"]]:
+    import torch
+
+    chunks: list[list[torch.Tensor]] = []
+    position, chunk_bytes = 0, group.entry_blocks * group.block_bytes[0]
+    for offset, size_bytes in arena.EXTENT.iter_unpack(extents):
+        if position % chunk_bytes == 0:
+            chunks.append([])
+        chunks[-1].append(torch.from_numpy(pool.array[offset : offset + size_bytes]))
+        position += size_bytes
+    return chunks

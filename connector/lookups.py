@@ -1,0 +1,100 @@
+"""Lookups for a scheduler, which must never wait long: sent early, collected under a budget."""
+
+import time
+from dataclasses import dataclass
+
+from kvshm.connector.link import Link
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.channel import Channel
+from kvshm.transport.messages import Done, Lookup
+from kvshm.transport.session import Session
+
+STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
+PATIENCE_S = 0.3  # after which an unanswered lookup is a miss
+_POLL_S = 0.00005
+_MAX_PENDING = 512  # under ZMQ's own queue limit
+
+
+@dataclass(slots=True)
+class Answer:
+    sent_at: float
+    chunks: int | None = None
+
+
+class Lookups:
+    """For one thread."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._session: Session | None = None
+        self._channel: Channel | None = None
+        self._pending: dict[int, Answer] = {}  # oldest first
+        self._step_deadline: float | None = None
+
+    def send(self, lookup: Lookup) -> Answer | None:
+        """None if too many are unanswered for now. With the server down, the answer is a miss."""
+        answer = Answer(time.monotonic())
+        if len(self._pending) >= _MAX_PENDING:
+            self._collect()
+        if not self._follow_link():
+            answer.chunks = 0
+        elif len(self._pending) >= _MAX_PENDING:
+            return None
+        else:
+            assert self._channel
+            self._link.mark_used()
+            try:
+                self._pending[self._channel.send(lookup)] = answer
+            except Error:
+                answer.chunks = 0
+        return answer
+
+    def wait(self, answer: Answer) -> int | None:
+        """The chunks found, or None to ask again in a later step."""
+        while answer.chunks is None and self.has_budget():
+            self._collect()
+            if answer.chunks is None:
+                time.sleep(_POLL_S)  # ZMQ's own wait counts in whole milliseconds
+        return answer.chunks
+
+    def has_budget(self) -> bool:
+        if self._step_deadline is None:
+            self._step_deadline = time.monotonic() + STEP_BUDGET_S
+        elif self._step_deadline and time.monotonic() >= self._step_deadline:
+            self._step_deadline = 0.0  # spent
+        return bool(self._step_deadline)
+
+    def end_step(self) -> None:
+        self._step_deadline = None
+        if self._pending:
+            self._collect()
+
+    def close(self) -> None:
+        for answer in self._pending.values():
+            answer.chunks = 0
+        self._pending.clear()
+        if self._channel:
+            self._channel.close()
+        self._session = self._channel = None
+
+    def _follow_link(self) -> bool:
+        attachment = self._link.peek()
+        if (session := attachment.session if attachment else None) is not self._session:
+            self.close()
+            self._session, self._channel = session, session.open_channel() if session else None
+        return session is not None
+
+    def _collect(self) -> None:
+        if not self._follow_link():
+            return
+        assert self._channel and self._session
+        try:
+            while self._pending and (reply := self._channel.receive(0)):
+                if answer := self._pending.pop(reply.id, None):
+                    answer.chunks = 0
+                    answer.chunks = self._session.unpack(reply, Done).chunks
+        except Error as error:
+            self._session.end(error)
+        expired_before = time.monotonic() - PATIENCE_S
+        while self._pending and next(iter(self._pending.values())).sent_at < expired_before:
+            self._pending.pop(next(iter(self._pending))).chunks = 0

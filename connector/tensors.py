@@ -1,0 +1,69 @@
+"""From tensors to addresses. Only the shape of a tensor's interface is assumed, not its class."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.cuda import driver
+from kvshm.transport.cuda.copier import Fence
+from kvshm.transport.paged import PagedMemory, Regions, Strided
+
+
+@dataclass(frozen=True)
+class PagedTensors:
+    memory: PagedMemory
+    signature: bytes  # equal where the same block has the same bytes in L1
+    torch_device: Any
+
+    def cuda_device(self) -> driver.Device | None:
+        return driver.device_at(self.torch_device.index) if self.memory.on_gpu else None
+
+    def fence(self) -> Fence | None:
+        """Mark the compute that the calling thread has queued so far."""
+        if not (device := self.cuda_device()):
+            return None
+        import torch
+
+        return Fence(device, torch.cuda.current_stream(self.torch_device).cuda_stream)
+
+
+def describe(groups: Sequence[Sequence[tuple[Any, int]]], num_blocks: int) -> PagedTensors:
+    """Each group lists its tensors, with how many rows of dimension 0 make one block."""
+    tensors = [tensor for group in groups for tensor, _ in group]
+    devices = {str(tensor.device) for tensor in tensors}
+    if len(devices) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
+        raise Error(
+            f"the KV tensors are on {', '.join(sorted(devices)) or 'no device'}; "
+            "register tensors that are all on the CPU, or all on one CUDA GPU"
+        )
+    regions, facts = [], []
+    for group in groups:
+        distinct: dict[Strided, int] = {}
+        group_facts = []
+        for tensor, rows in group:
+            view = _as_blocks(tensor, rows, num_blocks)
+            number = distinct.setdefault(view, len(distinct))  # layers may share their KV
+            group_facts.append((number, str(tensor.dtype), view.shape[1:], view.inner_order()))
+        regions.append(Regions.of(list(distinct)))
+        facts.append(group_facts)
+    # The storages too: a tensor can be pointed at other memory after it is registered.
+    owner = tensors, [tensor.untyped_storage() for tensor in tensors]
+    memory = PagedMemory(tuple(regions), num_blocks, tensors[0].device.type == "cuda", owner)
+    return PagedTensors(memory, hashlib.sha256(repr(facts).encode()).digest(), tensors[0].device)
+
+
+def _as_blocks(tensor: Any, rows: int, num_blocks: int) -> Strided:
+    shape = tuple(tensor.shape)
+    if 0 in shape or shape[0] < num_blocks * rows:
+        raise Error(f"a KV tensor of shape {shape} does not hold {num_blocks} blocks with any data")
+    item_bytes = tensor.element_size()
+    row_stride, *strides = (stride * item_bytes for stride in tensor.stride())
+    return Strided(
+        tensor.data_ptr(),
+        (num_blocks, rows, *shape[1:]),
+        (row_stride * rows, row_stride, *strides),
+        item_bytes,
+        tensor.untyped_storage().data_ptr(),
+    )

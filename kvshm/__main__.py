@@ -1,0 +1,3 @@
+from kvshm._cli import main
+
+main()

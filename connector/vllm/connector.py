@@ -1,0 +1,200 @@
+"""vLLM's hooks, each handed to the scheduler's side or the worker's."""
+
+from kvshm.connector.vllm import compat  # isort: skip (it checks the version)
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.platforms import current_platform
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvshm.connector import attach
+from kvshm.connector.link import Link
+from kvshm.connector.tensors import PagedTensors
+from kvshm.connector.vllm.metadata import Jobs, Progress
+from kvshm.connector.vllm.model import Model
+from kvshm.connector.vllm.plugin import LMCACHE_NAME
+from kvshm.connector.vllm.scheduler import SchedulerSide
+from kvshm.connector.vllm.settings import Settings
+from kvshm.connector.vllm.worker import WorkerSide
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import Register
+
+log = logging.getLogger(__name__)
+
+_FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
+
+
+class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
+        transfer_config = vllm_config.kv_transfer_config
+        self._settings = Settings.parse(transfer_config.kv_connector_extra_config)
+        # vLLM's default would fail the user's request. The scheduler reads this after we return.
+        transfer_config.kv_load_failure_policy = "recompute"
+        self._scheduler: SchedulerSide | None = None  # stays None for a model that runs uncached
+        self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings, self._link_worker)
+        if role == KVConnectorRole.SCHEDULER:
+            self._log_settings()
+
+    def shutdown(self) -> None:
+        self._worker.disconnect()
+        if self._scheduler:
+            self._scheduler.close()
+
+    # Configuration
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        return compat.kv_cache_access(exports=_transport(kv_transfer_config) != "ring")
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return _transport(kv_transfer_config) != "cuda_ipc"  # sleep needs VMM memory
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Keep a block's layers adjacent: DMA collapses on pieces under 28 KiB."""
+        model = vllm_config.model_config
+        # vLLM fails at start if it must split such blocks for a kernel, as it does for large ones.
+        may_split = not model or model.is_hybrid or (vllm_config.cache_config.block_size or 0) > 64
+        return "BLHNC" if current_platform.is_cuda() and not may_split else None
+
+    # The scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        config = self._vllm_config
+        try:
+            model = Model(config, self._kv_cache_config, kv_cache_manager)
+        except Error as error:
+            log.warning("kvshm: this model runs uncached: %s", error)
+            return
+        link = self._link(attach.attach_for_lookups, rank=0)
+        pool = kv_cache_manager.block_pool
+        self._scheduler = SchedulerSide(config, self._settings, model, link, pool)
+
+    def on_new_request(self, request: Any) -> None:
+        if self._scheduler:
+            self._scheduler.on_new_request(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if not self._scheduler:
+            return 0, False
+        return self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._scheduler:
+            self._scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+        return self._scheduler.build_connector_meta(scheduler_output) if self._scheduler else Jobs()
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler:
+            self._scheduler.update_connector_output(connector_output)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        if self._scheduler:
+            self._scheduler.request_finished(request)
+        return False, None  # jobs hold their own references
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.has_jobs()
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler is not None and self._scheduler.will_free_blocks()
+
+    def reset_cache(self) -> bool:
+        if self._scheduler:
+            self._scheduler.reset()
+        return True
+
+    # A worker
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.disconnect()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.connect()
+
+    def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.accept(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads end between steps."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Stores take whole blocks, after the step."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_stores()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.results()
+
+    def build_connector_worker_meta(self) -> Progress | None:
+        return self._worker.take_progress()
+
+    def _link_worker(self, tensors: PagedTensors) -> Link:
+        opener = functools.partial(
+            attach.attach, tensors=tensors, transport=self._settings.transport
+        )
+        return self._link(opener, self._vllm_config.parallel_config.rank)
+
+    def _link(self, opener: Callable[..., attach.Attachment], rank: int) -> Link:
+        config, settings = self._vllm_config, self._settings
+        engine = attach.label(str(config.kv_transfer_config.engine_id))
+        register = Register(attach.label(config.model_config.model), engine, rank=rank)
+        link = Link(
+            functools.partial(opener, settings.address, settings.mq_timeout, register),
+            settings.heartbeat_interval,
+            quiet=self.role != KVConnectorRole.SCHEDULER,
+        )
+        link.connect_in_background(_FIRST_ATTEMPT_S)
+        return link
+
+    def _log_settings(self) -> None:
+        if self._kv_transfer_config.kv_connector == LMCACHE_NAME:
+            log.info("kvshm: answering to the name %s in place of LMCache", LMCACHE_NAME)
+        if self._vllm_config.cache_config.kv_offloading_size is not None:
+            log.info("kvshm: --kv-offloading-size sizes nothing; the server's --l1-size-gb does")
+        for notice in self._settings.notices:
+            log.warning("kvshm: %s", notice)
+
+
+def _transport(kv_transfer_config: Any) -> str:
+    return Settings.parse(kv_transfer_config.kv_connector_extra_config).transport
+
+
+def _log_through_vllm() -> None:
+    ours, theirs = logging.getLogger("kvshm"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate
+        ours.setLevel(theirs.level)

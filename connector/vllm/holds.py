@@ -1,0 +1,47 @@
+"""References on the blocks of each job, so that vLLM reuses none while a copy may touch it."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.transport.plan import Direction
+
+
+@dataclass
+class _Hold:
+    direction: Direction
+    blocks: list[Any]
+    ranks_left: int
+
+
+class Holds:
+    def __init__(self, block_pool: Any, ranks: int) -> None:
+        self.load_blocks = 0
+        self._pool, self._ranks = block_pool, ranks
+        self._holds: dict[int, _Hold] = {}
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def take(self, direction: Direction, block_ids: list[list[int]]) -> int:
+        """Return the job's number."""
+        blocks = [self._pool.blocks[block_id] for ids in block_ids for block_id in ids]
+        self._pool.touch(blocks)
+        self.load_blocks += len(blocks) if direction is Direction.LOAD else 0
+        number = next(self._numbers)
+        self._holds[number] = _Hold(direction, blocks, self._ranks)
+        return number
+
+    def rank_ended(self, number: int) -> None:
+        hold = self._holds[number]
+        hold.ranks_left -= 1
+        if not hold.ranks_left:
+            del self._holds[number]
+            self.load_blocks -= len(hold.blocks) if hold.direction is Direction.LOAD else 0
+            self._pool.free_blocks(reversed(hold.blocks))  # tails are evicted first
+
+    def has_orphaned(self, direction: Direction) -> bool:
+        """Does a job hold a block that no request uses any more?"""
+        holds = (hold for hold in self._holds.values() if hold.direction is direction)
+        return any(block.ref_cnt == 1 for hold in holds for block in hold.blocks)

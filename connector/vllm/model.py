@@ -1,0 +1,116 @@
+"""What of a model can be cached, and how its cache groups become a namespace."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.connector.attach import check_chunk_size
+from kvshm.connector.vllm import compat
+from kvshm.connector.vllm.identity import digest, engine_identity
+from kvshm.connector.vllm.metadata import Shard
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import Group, Namespace
+
+_METHODS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+_FAR_TOKENS = 1 << 30
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    block_tokens: int
+    reach_tokens: int | None  # how far back a hit needs this group; None is to the start
+    recurrent: bool = False
+
+
+class Model:
+    """Raises `Error`, with the reason, for a model that must run uncached."""
+
+    def __init__(self, config: Any, kv_cache_config: Any, kv_cache_manager: Any) -> None:
+        _check_engine(config, kv_cache_config)
+        managers = kv_cache_manager.coordinator.single_type_managers
+        self.groups = [_classify(manager) for manager in managers]
+        self.recurrent = any(group.recurrent for group in self.groups)
+        if self.recurrent and config.speculative_config:
+            raise Error("recurrent state is not cached together with speculative decoding")
+        self.block_tokens = math.lcm(*(group.block_tokens for group in self.groups))
+        self.hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
+        self.ranks: int = config.parallel_config.world_size
+        # vLLM recomputes the last token of a full hit, which needs one more token of the past.
+        self.allows_full_hit = all(group.reach_tokens is None for group in self.groups)
+        specs = [compat.layer_specs(group) for group in kv_cache_config.kv_cache_groups]
+        self._identity = digest(engine_identity(config), self.groups, self.hash_tokens, specs)
+
+    def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
+        if problems := [shard.problem for shard in shards.values() if shard.problem]:
+            raise Error(problems[0])
+        if len(shards) != self.ranks:
+            raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
+        if len({shard.host for shard in shards.values()}) > 1:
+            raise Error("its ranks are on several hosts, and a kvshm server serves one")
+        return [shards[rank] for rank in sorted(shards)]
+
+    def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:
+        # Recurrent state exists only at the edges of blocks.
+        chunk_tokens = self.block_tokens if self.recurrent else default_chunk_tokens
+        check_chunk_size(chunk_tokens, self.block_tokens)
+        groups = []
+        for number, group in enumerate(self.groups):
+            reach = group.reach_tokens
+            kept_tokens = min(chunk_tokens, reach or chunk_tokens)
+            groups.append(
+                Group(
+                    entry_blocks=math.ceil(kept_tokens / group.block_tokens),
+                    window_chunks=math.ceil((reach or 0) / chunk_tokens),
+                    block_bytes=tuple(shard.block_bytes[number] for shard in shards),
+                )
+            )
+        identity = digest("vllm", self._identity, [shard.signature for shard in shards])
+        return Namespace(identity, chunk_tokens, tuple(groups))
+
+    def positions(self, namespace: Namespace, number: int, chunk: int) -> range:
+        """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
+        end = (chunk + 1) * namespace.chunk_tokens // self.groups[number].block_tokens
+        return range(end - namespace.groups[number].entry_blocks, end)
+
+
+def _check_engine(config: Any, kv_cache_config: Any) -> None:
+    groups = kv_cache_config.kv_cache_groups
+    specs = [spec for group in groups for spec in compat.layer_specs(group).values()]
+    if (
+        not groups
+        or config.model_config.is_diffusion
+        or config.attention_config.use_non_causal
+        or any(getattr(spec, "non_causal", False) for spec in specs)
+    ):
+        raise Error("the model has no causal KV cache")
+    if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
+        raise Error(f"the KV of a draft model ({draft.method}) depends on tokens past its chunk")
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+        raise Error("context parallelism is not supported")
+    if (
+        len(kv_cache_config.prefix_cacheable_group_ids) < len(groups)
+        or any(group.host_resident or compat.replays_prefix(group) for group in groups)
+        or not all(spec.has_layer_views for spec in specs)
+    ):
+        raise Error(
+            "one of its cache groups is of a kind that vLLM does not let a connector restore"
+        )
+
+
+def _classify(manager: Any) -> CacheGroup:
+    # By exact class: a subclass changes what a block means.
+    kind = type(manager).__name__
+    if kind == "FullAttentionManager":
+        return CacheGroup(manager.block_size, None)
+    if kind == "SlidingWindowManager":
+        reach_tokens = _FAR_TOKENS - manager.get_num_skipped_tokens(_FAR_TOKENS)
+        return CacheGroup(manager.block_size, max(1, reach_tokens))
+    if kind != "MambaManager":
+        raise Error(f"kvshm does not know where a {kind.removesuffix('Manager')} group can resume")
+    if not compat.keeps_boundary_states(manager):
+        raise Error(
+            "vLLM keeps no recurrent state at block edges; pass --enable-prefix-caching "
+            "(and on vLLM 0.32, --mamba-cache-mode align)"
+        )
+    return CacheGroup(manager.block_size, 1, recurrent=True)

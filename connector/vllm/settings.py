@@ -1,0 +1,137 @@
+"""The connector's settings, from `kv_connector_extra_config` and `kv_transfer_params`."""
+
+import difflib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.connector.attach import parse_transport
+from kvshm.connector.values import parse_count, parse_flag, parse_seconds
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.address import DEFAULT_PORT, Address
+
+_PREFIXES = ("kvshm.", "lmcache.mp.")
+_REQUEST_PREFIXES = ("kvshm.", "lmcache.")
+
+
+def _one_url(value: Any, name: str) -> str:
+    if isinstance(value, str) and value.strip().startswith('["'):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise Error(f"{name} is {value!r}; give one URL, or a list of one") from None
+    urls = value if isinstance(value, list | tuple) else str(value).split(",")
+    urls = [url for url in (str(url).strip() for url in urls) if url]
+    if len(urls) != 1:
+        raise Error(f"{name} names {len(urls)} servers; run one kvshm server a host, and name that")
+    return str(urls[0])
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "host": lambda value, name: str(value).strip(),
+    "port": parse_count,
+    "server_urls": _one_url,
+    "mq_timeout": parse_seconds,
+    "heartbeat_interval": parse_seconds,
+    "save_decode_cache": parse_flag,
+    "transport": lambda value, name: parse_transport(value),
+}
+
+# LMCache's keys that have no effect here.
+_NOT_NEEDED = {
+    "mp_transfer_mode": "kvshm picks its route by a test copy; kvshm.transport overrides that",
+    "isolated_ipc": "kvshm shares no CUDA events, and takes the ring where CUDA IPC fails",
+    "use_vmm_api": "kvshm takes the ring for VMM memory",
+    "eager_prefetch": "lookups are always sent as a request arrives",
+    "nonblocking_lookup_status": "a lookup is one round trip, and never blocks",
+    "hash_algorithm": "kvshm uses vLLM's own block hashes",
+    "autostart.server_args": "kvshm starts no server by itself",
+    "autostart.wait_timeout": "vLLM never waits for the server",
+    **dict.fromkeys(
+        (
+            f"lazy_offload_{name}"
+            for name in (
+                *("policy", "horizon_steps", "max_drain_per_step"),
+                *("max_deferral_seconds", "threshold", "select_count"),
+            )
+        ),
+        "kvshm stores a chunk as soon as it is computed",
+    ),
+}
+# Those that ask, when true, for something that kvshm does not do.
+_REFUSED_IF_ON = {
+    "autostart": "run `kvshm server` first, or call kvshm.serve() from Python",
+    "lazy_offload": "remove it: kvshm stores a chunk as soon as it is computed",
+    "transfer_intermediate_tensors": "remove it: kvshm moves KV alone",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: Address
+    mq_timeout: float = 300.0
+    heartbeat_interval: float = 10.0
+    save_decode_cache: bool = False
+    transport: str = "auto"
+    notices: tuple[str, ...] = ()  # a line for each key that has no effect
+
+    @classmethod
+    def parse(cls, extra_config: Mapping[str, Any] | None) -> "Settings":
+        values: dict[str, Any] = {}
+        notices = []
+        for typed, value in (extra_config or {}).items():
+            key = str(typed).strip().lower()
+            prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
+            name = key.removeprefix(prefix)
+            if value is None:
+                continue
+            if not prefix and name != "save_decode_cache":
+                notices.append(f"{typed!r} is not a setting of kvshm{_suggestion(name, 'kvshm.')}")
+            elif name in _PARSERS:
+                parsed = _PARSERS[name](value, key)
+                if values.setdefault(name, parsed) != parsed:
+                    raise Error(f"{name} is set twice, to different values; keep one")
+            elif name in _REFUSED_IF_ON:
+                if parse_flag(value, key):
+                    raise Error(f"{key} is not supported; {_REFUSED_IF_ON[name]}")
+            elif name in _NOT_NEEDED:
+                notices.append(f"{key} is not needed: {_NOT_NEEDED[name]}")
+            else:
+                raise Error(
+                    f"{typed!r} is not a setting{_suggestion(name, prefix) or '; remove it'}"
+                )
+        host, port = values.pop("host", None), values.pop("port", None)
+        url = values.pop("server_urls", None) or host or "localhost"
+        address = Address.parse(url, DEFAULT_PORT if port is None else port)
+        if port not in (None, address.port) or (host and Address.parse(host).host != address.host):
+            notices.append(f"the address settings disagree, and {address.url} is the one in use")
+        return cls(address, notices=tuple(notices), **values)
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    skip_save: bool = False
+    skip_load: bool = False
+    max_offload_tokens: int | None = None
+
+    @classmethod
+    def parse(cls, params: Mapping[str, Any] | None) -> "RequestOptions":
+        """Under both prefixes, the stricter value holds."""
+        given = {str(key).strip().lower(): value for key, value in (params or {}).items()}
+
+        def read(name: str, parse: Callable[[Any, str], Any]) -> list[Any]:
+            keys = (prefix + name for prefix in _REQUEST_PREFIXES)
+            return [parse(given[key], key) for key in keys if given.get(key) is not None]
+
+        return cls(
+            any(read("skip_save", parse_flag)),
+            any(read("skip_load", parse_flag)),
+            min(read("max_offload_tokens", parse_count), default=None),
+        )
+
+
+def _suggestion(name: str, prefix: str) -> str:
+    known = [*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON]
+    close = difflib.get_close_matches(name.rpartition(".")[2], known, n=1)
+    return f"; did you mean {prefix}{close[0]}?" if close else ""

@@ -1,0 +1,108 @@
+"""The real `kvshm` command, as a black box."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from kvshm.shm_layout import key, segment
+from kvshm.transport import messages
+from kvshm.transport.address import Address
+from kvshm.transport.session import Session, ask_once
+
+KVSHM = [sys.executable, "-m", "kvshm"]
+
+
+def run_kvshm(*arguments, **options):
+    command = [*KVSHM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def wait_until(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        time.sleep(0.01)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class ServerProcess:
+    def __init__(self, log_path, *flags, size_gb=1 / 16, chunk_size=256, port=0, env=None):
+        self.log_path, self.port = log_path, port
+        self._env = os.environ | (env or {})
+        self._flags = [
+            "--l1-size-gb",
+            size_gb,
+            "--chunk-size",
+            chunk_size,
+            "--http-port",
+            0,
+            *flags,
+        ]
+        self._epochs = []
+        self.start()
+
+    def start(self):
+        """Also starts it again, on the same port, after `kill` or `stop`."""
+        with open(self.log_path, "w") as log:
+            command = [*KVSHM, "server", *map(str, ["--port", self.port, *self._flags])]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
+
+        def listening():
+            assert self.process.poll() is None, self.log
+            return re.search(r"listening on tcp://\S+:(\d+)", self.log)
+
+        self.port = int(wait_until(listening, 60)[1])
+        self.address = Address("localhost", self.port)
+        self.url = self.address.url
+        session = Session(self.address, 10)
+        self.epoch = session.epoch
+        self._epochs.append(session.epoch)
+        session.end(Exception("only the epoch was wanted"))
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def status(self):
+        return ask_once(self.address, messages.Status(), messages.Report, 20).status
+
+    def clear(self):
+        return ask_once(self.address, messages.Clear(), messages.Done, 20).chunks
+
+    def shm_names(self):
+        """What this server's runs, and no other's, have in /dev/shm."""
+        patterns = ["*" + segment.name_of(epoch, "*") for epoch in self._epochs]
+        return sorted(path.name for pattern in patterns for path in segment.DIRECTORY.glob(pattern))
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(20)
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        self.resume()
+        return self.process.wait(20)
+
+    def close(self):
+        try:
+            self.stop()
+        finally:
+            self.kill()
+            for epoch in self._epochs:
+                key.unlink_epoch(epoch)

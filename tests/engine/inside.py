@@ -1,0 +1,79 @@
+"""What runs within an engine's process."""
+
+import time
+from dataclasses import dataclass
+
+llm = None
+
+
+@dataclass
+class Reply:
+    cached_tokens: int
+    tokens: list[int]
+    logprobs: list[float]
+    prompt_logprobs: list[float]
+
+
+def start(model, **options):
+    from vllm import LLM
+
+    global llm
+    llm = LLM(model, **options)
+
+
+def core():
+    return llm.llm_engine.engine_core.engine_core
+
+
+def generate(prompts, lora=None, salt=None, options=None, **sampling):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    defaults = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
+    extra_args = {"kv_transfer_params": options} if options else None
+    requests = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
+    outputs = llm.generate(
+        [request | {"cache_salt": salt} if salt else request for request in requests],
+        SamplingParams(**defaults | sampling, extra_args=extra_args),
+        lora_request=LoRARequest(**lora) if lora else None,
+        use_tqdm=False,
+    )
+    replies = []
+    for output in outputs:
+        completion = output.outputs[0]
+        assert completion.finish_reason == "length", completion.finish_reason
+        replies.append(
+            Reply(
+                output.num_cached_tokens,
+                list(completion.token_ids),
+                _chosen(completion.token_ids, completion.logprobs),
+                _chosen(output.prompt_token_ids, output.prompt_logprobs),
+            )
+        )
+    return replies
+
+
+def settle(timeout_s=30):
+    """Step until the last store has ended, as the loop of `vllm serve` does when idle."""
+    deadline = time.monotonic() + timeout_s
+    while core().scheduler.has_requests():
+        assert time.monotonic() < deadline, "the connector still has work"
+        llm.llm_engine.engine_core.get_output()
+        time.sleep(0.001)
+
+
+def reset_prefix_cache(**options):
+    assert llm.reset_prefix_cache(**options)
+
+
+def stop():
+    if llm:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def _chosen(tokens, steps):
+    return (
+        [step[token].logprob for token, step in zip(tokens, steps, strict=True) if step]
+        if steps
+        else []
+    )

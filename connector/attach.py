@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 TRANSPORTS = ("auto", "cuda_ipc", "mapped", "ring")
 _REGISTER_TIMEOUT_S = 30.0  # the server may have to start a CUDA context
+_FAILED = "the registration failed"
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ def attach_for_lookups(address: Address, timeout_s: float, register: Register) -
     session = Session(address, timeout_s)
     try:
         session.call(register, Done, min(timeout_s, 3.0))
-    except Error as error:
-        session.end(error)
+    except BaseException:
+        session.end(Error(_FAILED))
         raise
     return Attachment(session)
 
@@ -90,6 +91,9 @@ def attach(
                 raise
             failures.append(f"{route} failed: {error}")
             continue
+        except BaseException:
+            session.end(Error(_FAILED))  # or the server would keep a client for each attempt
+            raise
         session.timeout_s = timeout_s
         why = "; ".join(failures) or ("the fastest route" if transport == "auto" else "as set")
         level = logging.WARNING if failures else logging.INFO

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from kvshm.connector.attach import Attachment
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.channel import Channel
-from kvshm.transport.messages import Done, Heartbeat, Unregister
-from kvshm.transport.session import TICK_S, Absent, Outage, Session
+from kvshm.transport.messages import Done, Heartbeat
+from kvshm.transport.session import INHERITED, TICK_S, Absent, Outage, Session
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ SILENCE_S = 3.0  # after which the session is given up
 _WATCH_S = 0.1
 _RETRY_S = 0.2
 _RETRY_AFTER_FAULT_S = 1.0
+_PASSING_FAULTS = 3  # attempts that a server may turn away merely because it is shutting down
+_CLOSED = "this client is closed; connect again"
 
 
 class Link:
@@ -29,6 +31,7 @@ class Link:
         """`quiet` leaves it to another link of the same engine to report the server's outages."""
         self._quiet = quiet
         self._warned: set[type[Error]] = set()
+        self._faults = 0  # problems in a row that were not outages
         self.problem: Error | None = None
         self.stalled = False  # the server is alive, but has not answered for STALL_S
         self._attach = attach
@@ -37,6 +40,7 @@ class Link:
         self._pid = os.getpid()
         self._used = False
         self._closed = False
+        self._leaving = threading.Lock()
         self._wake = threading.Event()
         self._attempts = 0
         self._attempted = threading.Condition()
@@ -44,7 +48,7 @@ class Link:
 
     def connect(self) -> None:
         """Attach now or raise, and stay attached from then on."""
-        self._attachment = self._attach()
+        self._attachment, self._attempts = self._attach(), 1
         self._thread.start()
 
     def connect_in_background(self, wait_s: float) -> None:
@@ -65,7 +69,7 @@ class Link:
     def get(self) -> Attachment:
         """The attachment, after one quick try for a new one if the server was simply gone."""
         if self.inherited:
-            raise Error("this client belongs to the process that forked this one; connect again")
+            raise Error(INHERITED)
         self.mark_used()
         try:
             return self._current()
@@ -92,7 +96,7 @@ class Link:
 
     def _current(self) -> Attachment:
         if self._closed:
-            raise Error("this client is closed; connect again")
+            raise Error(_CLOSED)
         if attachment := self._attachment:
             attachment.session.check_server()
             return attachment
@@ -102,10 +106,8 @@ class Link:
     def _leave(self, session: Session) -> None:
         # Dropping the lock would do, but the caller may be about to free memory that the server
         # has open. With a view still open, the lock is what ends the session.
-        if not self.stalled and not session.in_use:
-            with contextlib.suppress(Error):
-                session.call(Unregister(), Done, SILENCE_S)
-        session.end(Error("this client is closed; connect again"))
+        with self._leaving:  # whichever thread comes second waits for the first one's farewell
+            session.leave(Error(_CLOSED), 0 if self.stalled else SILENCE_S)
 
     def _run(self) -> None:
         while not self._closed:
@@ -131,7 +133,7 @@ class Link:
             self._attempts += 1
             self._attempted.notify_all()
         if self.problem:
-            self._wake.wait(_RETRY_S if isinstance(self.problem, Outage) else _RETRY_AFTER_FAULT_S)
+            self._wake.wait(_RETRY_AFTER_FAULT_S if self._faults > _PASSING_FAULTS else _RETRY_S)
 
     def _watch(self, session: Session) -> None:
         """Return when the session is over."""
@@ -149,13 +151,14 @@ class Link:
         except Error as error:
             if not self._closed:
                 session.end(error)
-                self._report(error)
+                # Whatever ended the session, the next attempt may well succeed.
+                self._report(error if isinstance(error, Outage) else Absent(*error.args))
                 self._attachment, self.stalled = None, False
 
     def _heartbeat(self, session: Session, channel: Channel) -> None:
-        channel.send(Heartbeat())
+        request_id = channel.send(Heartbeat())
         for tick in range(1, round(SILENCE_S / TICK_S) + 1):
-            if reply := channel.receive(TICK_S):
+            if (reply := channel.receive(TICK_S)) and reply.id == request_id:
                 session.unpack(reply, Done)
                 self.stalled = False
                 return
@@ -166,12 +169,18 @@ class Link:
     def _report(self, problem: Error | None) -> None:
         """Warn once for an outage, once if the server turns us away, and once when all is well."""
         self.problem = problem and type(problem)(*problem.args)
+        kind = Outage if isinstance(problem, Outage) else Error
+        self._faults = self._faults + 1 if problem and kind is Error else 0
         if not problem:
             if self._warned:
                 log.warning("kvshm: connected to the server, and caching resumes")
             self._warned.clear()
             return
-        kind = Outage if isinstance(problem, Outage) else Error
-        if kind not in self._warned and not (self._quiet and kind is Outage):
+        if kind is Outage:
+            news = not self._warned and not self._quiet
+        else:
+            lasting = self._attempts == 0 or self._faults > _PASSING_FAULTS
+            news = lasting and Error not in self._warned
+        if news:
             self._warned.add(kind)
             log.warning("kvshm: running uncached: %s", problem)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -122,7 +123,8 @@ class Transfers:
                 attachment.end.copy(Direction.STORE, reserved.lease, reserved.extents, sources)
                 if transfer._abandoned:
                     raise Error("the store was given up, and its source may have been reused")
-            return session.call(m.Commit(reserved.lease), m.Done).chunks * _chunk_tokens(store)
+                chunks = session.call(m.Commit(reserved.lease), m.Done).chunks
+            return chunks * _chunk_tokens(store)
 
     def _load(self, retrieve: m.Retrieve, block_ids: Sequence[Ints], whole: bool) -> int:
         attachment = self._link.get()
@@ -162,11 +164,15 @@ def _released_on_error(session: Session, lease: int) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        with contextlib.suppress(Error):  # then the session has ended, and the lease with it
-            session.call(m.Release(lease), m.Done)
+        if lease:
+            with contextlib.suppress(Error):  # then the session has ended, and the lease with it
+                session.call(m.Release(lease), m.Done)
         raise
 
 
-def _without_frames(error: Exception) -> Exception:
+def _without_frames(error: Exception) -> Error:
     """A future that someone keeps must not keep a dead server's pool mapped through its frames."""
-    return type(error)(*error.args) if isinstance(error, Error) else error
+    if isinstance(error, Error):
+        return type(error)(*error.args)
+    log.error("kvshm: a transfer failed unexpectedly\n%s", traceback.format_exc())
+    return Error(f"the transfer failed with {error!r}; the log has the details")

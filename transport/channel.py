@@ -16,7 +16,12 @@ class Channel:
     def __init__(self, address: Address, epoch: int = 0, secret: bytes = b"", session: int = 0):
         self._credentials = epoch, secret, session
         self._ids = itertools.count(1)
-        self._socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
+        try:
+            self._socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise Error(
+                f"cannot open a socket ({error.strerror}); close some clients, or raise ulimit -n"
+            ) from None
         self._socket.linger = 0
         self._socket.ipv6 = address.is_ipv6
         self._socket.connect(address.url)
@@ -47,4 +52,6 @@ class Channel:
 @functools.cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
     """One per process: a forked child cannot use its parent's."""
-    return zmq.Context()
+    context = zmq.Context()
+    context.max_sockets = context.get(zmq.SOCKET_LIMIT)  # the default would cap the clients
+    return context

@@ -5,6 +5,8 @@ its lock goes, and the server then drops all that the session held, just as if t
 """
 
 import contextlib
+import math
+import os
 import socket
 import threading
 import time
@@ -22,6 +24,8 @@ A = TypeVar("A", bound=Answer)
 
 TICK_S = 0.05
 HELLO_TIMEOUT_S = 2.0
+INHERITED = "this client belongs to the process that forked this one; connect again"
+_REPEAT_TICKS = 10
 
 
 class Outage(Error):
@@ -46,18 +50,23 @@ class Session:
         self.epoch, self.welcome = self._greet()
         self._key = key.Key.open(self.epoch)
         self.id = self._key.hold()
+        self._pid = os.getpid()
         self._idle_channels: list[Channel] = []
         self._users = 1  # the session itself, until it ends
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Session":
         """Keep the session's leases and mappings valid, even if it ends meanwhile."""
+        if os.getpid() != self._pid:
+            raise Error(INHERITED)
         with self._lock:
             self.check()
             self._users += 1
         return self
 
     def __exit__(self, *_: object) -> None:
+        if os.getpid() != self._pid:  # forked inside a view: the sockets are the parent's
+            return
         with self._lock:
             self._users -= 1
             if self._users:
@@ -74,6 +83,13 @@ class Session:
             self.ended = type(reason)(*reason.args)  # without the frames, which hold mappings
         self.__exit__()
 
+    def leave(self, reason: Error, timeout_s: float) -> None:
+        """End the session, and wait a while for the server to let go of this client's memory."""
+        with contextlib.suppress(Error), self:
+            self.end(reason)  # first, so that nobody takes a lease that the farewell would drop
+            if self._users == 1:
+                self._insist(messages.Unregister(), timeout_s)
+
     @property
     def in_use(self) -> bool:
         return self._users > (0 if self.ended else 1)
@@ -83,7 +99,8 @@ class Session:
             raise type(self.ended)(*self.ended.args)
 
     def server_is_alive(self) -> bool:
-        return self._key.is_alive(key.SERVER)
+        with self._lock:  # the last user closes the key
+            return self._users > 0 and self._key.is_alive(key.SERVER)
 
     def check_server(self) -> None:
         if not self.server_is_alive():
@@ -117,9 +134,10 @@ class Session:
                     raise self.silence(timeout_s)
 
         def idle() -> None:
+            if reply:  # for a whole tick, so the server has done all that it is going to
+                self.unpack(reply, expected)
+                raise Error("the server ended a copy early; restart it")
             listen(0)
-            if reply and isinstance(reply.body, Refusal):
-                raise Error(reply.body.reason)  # not `Refused`: the two sides are out of step
 
         with self:
             try:
@@ -133,8 +151,12 @@ class Session:
                 while reply is None:
                     listen(TICK_S)
                 return self.unpack(reply, expected)
-            except Refused:
-                raise
+            except Refused as refusal:
+                if not meanwhile and not isinstance(body, messages.Release):
+                    raise
+                # A ring may be left with slots that nobody took, or a lease with no owner.
+                self.end(Error(*refusal.args))
+                raise Error(*refusal.args) from None
             except BaseException as error:
                 self.end(error if isinstance(error, Error) else Error("a request was interrupted"))
                 raise
@@ -146,24 +168,35 @@ class Session:
             raise self._gone()
         return _expect(reply, expected)
 
-    def await_release(self) -> bool:
-        """Wait, without limit, until the server lets go of this client's memory (True) or dies."""
-        with contextlib.closing(self.open_channel()) as channel:
-            while self.server_is_alive():
-                with contextlib.suppress(Error):  # a full queue, or a stranger on the port
-                    channel.send(messages.Unregister())
-                with contextlib.suppress(Error):
-                    for _ in range(round(1 / TICK_S)):
-                        if (reply := channel.receive(TICK_S)) and reply.epoch == self.epoch:
-                            return True
-                time.sleep(TICK_S)
-        return False
+    def await_release(self, lease: int = 0) -> bool:
+        """Wait, without limit, until the server will copy no more for a lease (True) or dies."""
+        request = messages.Release(lease) if lease else messages.Unregister()
+        return self._insist(request, math.inf)
 
     def silence(self, waited_s: float) -> Outage:
         return Outage(
             f"the server at {self.url} gave no answer for {waited_s:g} s; "
             "resume it if it is stopped, or restart it"
         )
+
+    def _insist(self, body: Body, timeout_s: float) -> bool:
+        """Repeat a request until it is granted (True), the server dies or the time is up."""
+        channel, ticks = None, 0
+        with contextlib.ExitStack() as stack:
+            while self.server_is_alive() and ticks * TICK_S < timeout_s:
+                try:
+                    channel = channel or stack.enter_context(
+                        contextlib.closing(self.open_channel())
+                    )
+                    if ticks % _REPEAT_TICKS == 0:
+                        channel.send(body)
+                    if reply := channel.receive(TICK_S):
+                        self.unpack(reply, messages.Done)
+                        return True
+                except Error:  # not yet, a full queue, or a stranger on the port
+                    time.sleep(TICK_S)
+                ticks += 1
+        return False
 
     def _gone(self) -> Absent:
         return Absent(f"the server at {self.url} has exited; {_start_advice(self._address)}")

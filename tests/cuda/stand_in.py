@@ -55,6 +55,18 @@ def active():
     return DIRECTORY_VARIABLE in os.environ
 
 
+def handover():
+    """What `adopt` needs, in a child that does not inherit the test's environment."""
+    return os.environ.get(DIRECTORY_VARIABLE)
+
+
+def adopt(handed_over):
+    if handed_over:
+        os.environ[DIRECTORY_VARIABLE] = handed_over
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        library()
+
+
 def panel(pid=None):
     path = Path(os.environ[DIRECTORY_VARIABLE], str(pid or os.getpid()))
     with open(path, "a+b") as file:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import kvshm
+from tests.cuda.buffers import device_buffer
 from tests.support.memory import HostBuffer, PagedKV
 
 
@@ -14,7 +15,7 @@ class Route(NamedTuple):
     on_gpu: bool = False
 
     def kv(self, **layout):
-        return PagedKV(HostBuffer, **layout)
+        return PagedKV(device_buffer if self.on_gpu else HostBuffer, **layout)
 
     @contextlib.contextmanager
     def client(self, server, kv, namespace="model", **options):
@@ -23,7 +24,12 @@ class Route(NamedTuple):
             yield client
 
 
+GPU_ROUTES = [
+    pytest.param(Route("cuda_ipc", on_gpu=True), id="cuda_ipc", marks=pytest.mark.cuda),
+    pytest.param(Route("ring", on_gpu=True), id="gpu_ring", marks=pytest.mark.cuda),
+]
 ROUTES = [
     pytest.param(Route("mapped"), id="mapped"),
     pytest.param(Route("ring"), id="ring"),
+    *GPU_ROUTES,
 ]

@@ -46,7 +46,7 @@ class CudaIpcClient:
             raise
         except Error:
             # No answer: the server may yet write these blocks, however long it has been stopped.
-            if direction is Direction.LOAD and not self._session.await_release():
+            if direction is Direction.LOAD and not self._session.await_release(lease):
                 time.sleep(DMA_GRACE_S)
             raise
 

@@ -10,7 +10,9 @@ from kvshm.shm_layout.errors import Error
 DEFAULT_PORT = 5555
 DEFAULT_URL = f"tcp://localhost:{DEFAULT_PORT}"
 
-_FORM = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<name>[\w.*-]+))(?:\s*:\s*(?P<port>\d+))?", re.ASCII)
+_FORM = re.compile(
+    r"(?:\[(?P<v6>[^]]+)\]|(?P<name>[\w.*-]+))(?:\s*:\s*(?P<port>\d{1,9}))?", re.ASCII
+)
 
 
 class Address(NamedTuple):
@@ -23,7 +25,8 @@ class Address(NamedTuple):
         if _is_ipv6(rest):
             rest = f"[{rest}]"
         match = _FORM.fullmatch(rest)
-        if not match or (match["v6"] and not _is_ipv6(match["v6"])):
+        # A bare number is a port in the wrong place, which the resolver would read as an address.
+        if not match or (not _is_ipv6(match["v6"]) if match["v6"] else match["name"].isdigit()):
             raise Error(f"{text!r} is not a server address; write it like {DEFAULT_URL}")
         port = int(match["port"] or default_port)
         if not 0 <= port < 1 << 16:

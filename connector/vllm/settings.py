@@ -1,8 +1,12 @@
 """The connector's settings, from `kv_connector_extra_config` and `kv_transfer_params`."""
 
+import contextlib
 import difflib
+import functools
 import json
-from collections.abc import Callable, Mapping
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +15,30 @@ from kvshm.connector.values import parse_count, parse_flag, parse_seconds
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
 
+log = logging.getLogger(__name__)
+
 _PREFIXES = ("kvshm.", "lmcache.mp.")
 _REQUEST_PREFIXES = ("kvshm.", "lmcache.")
 
 
+def _host(value: Any, name: str) -> str:
+    """It may bring its own port."""
+    try:
+        Address.parse(value)
+    except Error as error:
+        raise Error(f"{name}: {error}") from None
+    return str(value).strip()
+
+
+def _port(value: Any, name: str) -> int:
+    with contextlib.suppress(Error):
+        if 0 < (port := parse_count(value, name)) < 1 << 16:
+            return port
+    raise Error(f"{name} is {value!r}; set it to the server's --port, from 1 to 65535")
+
+
 def _one_url(value: Any, name: str) -> str:
-    if isinstance(value, str) and value.strip().startswith('["'):
+    if isinstance(value, str) and re.match(r'\s*\[\s*"', value):
         try:
             value = json.loads(value)
         except ValueError:
@@ -25,12 +47,12 @@ def _one_url(value: Any, name: str) -> str:
     urls = [url for url in (str(url).strip() for url in urls) if url]
     if len(urls) != 1:
         raise Error(f"{name} names {len(urls)} servers; run one kvshm server a host, and name that")
-    return str(urls[0])
+    return _host(urls[0], name)
 
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
-    "host": lambda value, name: str(value).strip(),
-    "port": parse_count,
+    "host": _host,
+    "port": _port,
     "server_urls": _one_url,
     "mq_timeout": parse_seconds,
     "heartbeat_interval": parse_seconds,
@@ -61,10 +83,18 @@ _NOT_NEEDED = {
 }
 # Those that ask, when true, for something that kvshm does not do.
 _REFUSED_IF_ON = {
-    "autostart": "run `kvshm server` first, or call kvshm.serve() from Python",
-    "lazy_offload": "remove it: kvshm stores a chunk as soon as it is computed",
-    "transfer_intermediate_tensors": "remove it: kvshm moves KV alone",
+    "autostart": "run `kvshm server` yourself, or call kvshm.serve() from Python",
+    "lazy_offload": "remove it, since kvshm stores a chunk as soon as it is computed",
+    "transfer_intermediate_tensors": "remove it, since kvshm moves KV alone",
 }
+# What people look for here, some from LMCache's in-process connector, and the server decides.
+_SERVER_FLAGS = {
+    "chunk_size": "--chunk-size",
+    "l1_size_gb": "--l1-size-gb",
+    "max_local_cpu_size": "--l1-size-gb",
+}
+_KEYS = (*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON)
+_REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens")
 
 
 @dataclass(frozen=True)
@@ -84,10 +114,11 @@ class Settings:
             key = str(typed).strip().lower()
             prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
             name = key.removeprefix(prefix)
-            if value is None:
+            if value is None or (name == "server_urls" and value in ("", [])):
                 continue
             if not prefix and name != "save_decode_cache":
-                notices.append(f"{typed!r} is not a setting of kvshm{_suggestion(name, 'kvshm.')}")
+                # Not ours to refuse: vLLM and other connectors keep their keys here too.
+                notices.append(f"{typed!r} has no effect on kvshm; {_hint(name, 'kvshm.', _KEYS)}")
             elif name in _PARSERS:
                 parsed = _PARSERS[name](value, key)
                 if values.setdefault(name, parsed) != parsed:
@@ -95,16 +126,15 @@ class Settings:
             elif name in _REFUSED_IF_ON:
                 if parse_flag(value, key):
                     raise Error(f"{key} is not supported; {_REFUSED_IF_ON[name]}")
+                notices.append(f"{key} is not needed: it is always off")
             elif name in _NOT_NEEDED:
                 notices.append(f"{key} is not needed: {_NOT_NEEDED[name]}")
             else:
-                raise Error(
-                    f"{typed!r} is not a setting{_suggestion(name, prefix) or '; remove it'}"
-                )
+                raise Error(f"{typed!r} is not a setting; {_hint(name, prefix, _KEYS)}")
         host, port = values.pop("host", None), values.pop("port", None)
         url = values.pop("server_urls", None) or host or "localhost"
         address = Address.parse(url, DEFAULT_PORT if port is None else port)
-        if port not in (None, address.port) or (host and Address.parse(host).host != address.host):
+        if port not in (None, address.port) or Address.parse(host or url, address.port) != address:
             notices.append(f"the address settings disagree, and {address.url} is the one in use")
         return cls(address, notices=tuple(notices), **values)
 
@@ -119,6 +149,17 @@ class RequestOptions:
     def parse(cls, params: Mapping[str, Any] | None) -> "RequestOptions":
         """Under both prefixes, the stricter value holds."""
         given = {str(key).strip().lower(): value for key, value in (params or {}).items()}
+        for key in given:
+            prefix, _, name = key.partition(".")
+            if key == "cached_token_stats":
+                _say_once(
+                    "cached_token_stats is not needed: with --enable-prompt-tokens-details, "
+                    "vLLM reports a request's cached tokens in its usage"
+                )
+            # It may be a misspelt wish to keep this prompt out of the cache.
+            elif f"{prefix}." in _REQUEST_PREFIXES and name not in _REQUEST_KEYS:
+                hint = _hint(name[:100], f"{prefix}.", _REQUEST_KEYS)
+                raise Error(f"{key[:100]!r} is not a request option; {hint}")
 
         def read(name: str, parse: Callable[[Any, str], Any]) -> list[Any]:
             keys = (prefix + name for prefix in _REQUEST_PREFIXES)
@@ -131,7 +172,16 @@ class RequestOptions:
         )
 
 
-def _suggestion(name: str, prefix: str) -> str:
-    known = [*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON]
-    close = difflib.get_close_matches(name.rpartition(".")[2], known, n=1)
-    return f"; did you mean {prefix}{close[0]}?" if close else ""
+def _hint(name: str, prefix: str, known: Iterable[str]) -> str:
+    last = name.rpartition(".")[2]
+    if last in _SERVER_FLAGS:
+        return f"give the server {_SERVER_FLAGS[last]} instead"
+    for part in (name, last):
+        if close := difflib.get_close_matches(part, known, n=1):
+            return f"did you mean {prefix}{close[0]}?"
+    return "remove it"
+
+
+@functools.cache
+def _say_once(notice: str) -> None:
+    log.warning("kvshm: %s", notice)

@@ -4,6 +4,7 @@ from kvshm.connector.vllm import compat  # isort: skip (it checks the version)
 
 import functools
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
 from kvshm.connector.vllm.scheduler import SchedulerSide
 from kvshm.connector.vllm.settings import Settings
+from kvshm.connector.vllm.stats import Metrics, Recorder, Stats
 from kvshm.connector.vllm.worker import WorkerSide
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import Register
@@ -45,6 +47,8 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         transfer_config.kv_load_failure_policy = "recompute"
         self._scheduler: SchedulerSide | None = None  # stays None for a model that runs uncached
         self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings, self._link_worker)
+        self._scheduler_link: Link | None = None
+        self._scheduler_stats = Recorder()
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
 
@@ -85,7 +89,7 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         except Error as error:
             log.warning("kvshm: this model runs uncached: %s", error)
             return
-        link = self._link(attach.attach_for_lookups, rank=0)
+        link = self._scheduler_link = self._link(attach.attach_for_lookups, rank=0)
         pool = kv_cache_manager.block_pool
         self._scheduler = SchedulerSide(config, self._settings, model, link, pool)
 
@@ -98,7 +102,10 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         if not self._scheduler:
             return 0, False
-        return self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
+        started_at = time.monotonic()
+        tokens, is_async = self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
+        self._scheduler_stats.waited_for_lookup(time.monotonic() - started_at)
+        return tokens, is_async
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._scheduler:
@@ -161,6 +168,24 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Progress | None:
         return self._worker.take_progress()
+
+    # Statistics
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self.role != KVConnectorRole.SCHEDULER:
+            return self._worker.stats.take() if hasattr(self._worker, "stats") else None
+        self._scheduler_stats.connection(bool(self._scheduler_link and self._scheduler_link.peek()))
+        return self._scheduler_stats.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def _link_worker(self, tensors: PagedTensors) -> Link:
         opener = functools.partial(

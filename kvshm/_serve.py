@@ -44,7 +44,10 @@ class Server:
             with self._process.stdout as output:
                 answer = json.loads(output.readline() or "{}")
             if "url" not in answer:
-                raise Error(answer.get("error", "the server exited at start; its error is above"))
+                reason = answer.get("error", "the server exited at start; its error is above")
+                for name in "l1_size_gb", "chunk_size":  # the server speaks of its flags
+                    reason = reason.replace("--" + name.replace("_", "-"), name)
+                raise Error(reason)
         except BaseException:
             self.close()
             raise

@@ -1,11 +1,14 @@
 """The `kvshm` command."""
 
+import io
 import sys
+from typing import Annotated
 
 import typer
 
-from kvshm._cli import server, status
+from kvshm._cli import bench, doctor, server, status
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import RELEASE
 
 app = typer.Typer(
     help="A shared-memory KV cache for the vLLM engines of one host.",
@@ -14,13 +17,33 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(server.server)
+app.command(cls=server.Command)(server.server)
 app.command()(status.status)
 app.command()(status.clear)
+app.command()(doctor.doctor)
+app.command()(bench.bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvshm {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the release and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a client's name may be outside the encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kvshm")
     except Error as error:
-        sys.exit(f"kvshm: {error}")
+        sys.exit(f"kvshm: {status.printable(error)}")

@@ -1,5 +1,8 @@
+"""`kvshm status` and `kvshm clear`."""
+
 import json
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,15 +17,80 @@ def status(
     url: Url = DEFAULT_URL, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show the server's fill, hit rate and clients."""
-    report = ask_once(Address.parse(url), messages.Status(), messages.Report).status
+    address = Address.parse(url)
+    report = ask_once(address, messages.Status(), messages.Report).status
     if as_json:
         print(json.dumps(report, indent=2))
-    else:
-        for name, value in report.items():
-            print(f"{name:22} {value!r}")
+        return
+    print(f"kvshm {printable(report['release'])} at {address.url}\n")
+    _print_table((), _summary(report))
+    if report["transfers"]:
+        print()
+        header = "ROUTE", "DIRECTION", "TRANSFERS", "BYTES", "MEAN TIME"
+        _print_table(header, map(_traffic, report["transfers"]))
+    if report["client_details"]:
+        print()
+        _print_table(("MODEL", "RANK", "ROUTE", "HIT RATE"), map(_client, report["client_details"]))
 
 
 def clear(url: Url = DEFAULT_URL) -> None:
     """Empty the cache. Transfers under way end safely."""
     cleared = ask_once(Address.parse(url), messages.Clear(), messages.Done, timeout_s=30).chunks
     print(f"cleared {cleared} chunks")
+
+
+def size(size_bytes: float) -> str:
+    for unit, shift in ("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if size_bytes >= 1 << shift:
+            return f"{size_bytes / (1 << shift):.4g} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def printable(text: object) -> str:
+    """Clients choose their names, and a terminal would obey the control characters in one."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
+    capacity, used = report["capacity_bytes"], report["used_bytes"]
+    yield "L1", f"{size(used)} of {size(capacity)} used ({_share(used, capacity)})"
+    if report["ready_bytes"] < capacity:
+        yield "Reserved", f"{size(report['ready_bytes'])} so far"
+    if report["pinning_failure"]:
+        yield "Pinned", f"{size(report['pinned_bytes'])}, then {report['pinning_failure']}"
+    elif report["pinned_bytes"]:
+        yield "Pinned", size(report["pinned_bytes"])
+    yield "Chunk size", f"{report['chunk_size']} tokens"
+    yield "Chunks", f"{report['chunks']:,} cached, {report['leased_chunks']:,} leased"
+    totals = (f"{report[f'{w}_chunks_total']:,} {w}" for w in ("stored", "evicted", "refused"))
+    yield "Since start", ", ".join(totals)
+    yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
+    yield "Clients", str(report["clients"])
+
+
+def _traffic(row: dict[str, Any]) -> Sequence[object]:
+    mean = f"{1000 * row['seconds'] / max(1, row['count']):.2f} ms"
+    return row["route"], row["direction"], f"{row['count']:,}", size(row["bytes"]), mean
+
+
+def _client(row: dict[str, Any]) -> Sequence[object]:
+    hit_rate = _hit_rate(row["hit_tokens"], row["lookup_tokens"])
+    return row["label"], row["rank"], row["route"], hit_rate
+
+
+def _hit_rate(hit: int, asked: int) -> str:
+    return f"{_share(hit, asked)} of {asked:,} tokens" if asked else "no lookups yet"
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / max(1, whole):.1%}"
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """One plain line a row, never wrapped or cut, so that `grep` finds a name whole."""
+    from rich.cells import cell_len, set_cell_size
+
+    lines = [[printable(cell) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(set_cell_size, line, widths)).rstrip())

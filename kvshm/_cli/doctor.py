@@ -1,0 +1,210 @@
+"""`kvshm doctor`: check what goes wrong in practice, and give each remedy."""
+
+import contextlib
+import importlib.metadata
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+from typer import Exit, Option
+
+from kvshm._cli.status import Url, printable, size
+from kvshm.shm_layout import room, segment
+from kvshm.shm_layout.errors import Error
+from kvshm.transport import host_copy
+from kvshm.transport import messages as m
+from kvshm.transport.address import DEFAULT_URL, Address
+from kvshm.transport.session import Session
+
+if TYPE_CHECKING:
+    from kvshm.transport.cuda.driver import Device
+
+_SMALLEST_POOL_GB = 1 / 32
+_DOCKER_SHM_BYTES = 64 << 20
+_TEST_BYTES = 2 << 20
+_TIMEOUT_S = 3.0
+_ROUTE_TIMEOUT_S = 30.0  # the server may have to start a CUDA context
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "info", "warn", "FAIL"]
+    subject: str
+    detail: str
+
+
+def doctor(
+    url: Url = DEFAULT_URL,
+    l1_size_gb: Annotated[
+        float | None, Option(min=0, help="Check that a new pool of this size would fit.")
+    ] = None,
+) -> None:
+    """Check this host and the server. Run it where the engine runs; exits 1 if a check fails."""
+    address, failed = Address.parse(url), False
+    for finding in _examine(address, l1_size_gb):
+        print(f"{finding.verdict:4}  {finding.subject:18}  {printable(finding.detail)}", flush=True)
+        failed |= finding.verdict == "FAIL"
+    raise Exit(failed)
+
+
+def _examine(address: Address, l1_size_gb: float | None) -> Iterator[Finding]:
+    yield from _room(l1_size_gb)
+    findings = list(_server(address))
+    yield from findings
+    reachable = not any(finding.verdict == "FAIL" for finding in findings)
+    if reachable:
+        yield _round_trip(address, "mapped")
+        yield _round_trip(address, "ring")
+    yield from _gpu(address if reachable else None)
+    if host_copy.FALLBACK_NOTICE:
+        yield Finding("warn", "C copier", host_copy.FALLBACK_NOTICE)
+    else:
+        yield Finding("ok", "C copier", "built")
+    yield from _vllm()
+
+
+def _room(l1_size_gb: float | None) -> Iterator[Finding]:
+    try:
+        shm, *memory = room.limits()
+        shm_bytes = shutil.disk_usage(segment.DIRECTORY).total
+    except OSError as error:
+        yield Finding("FAIL", str(segment.DIRECTORY), f"{error}; mount a tmpfs there, and /proc")
+        return
+    wanted_bytes = (l1_size_gb or _SMALLEST_POOL_GB) * (1 << 30)
+    for subject, limit in (shm.name, shm), ("memory limit", min(memory)):
+        found = f"{limit.name} has room for {size(limit.room_bytes)}"
+        if not limit.room_bytes >= wanted_bytes:
+            # A running server's own pool may be what fills it.
+            detail = f"{found}, too little for a new L1 of {size(wanted_bytes)}; {limit.remedy}"
+            yield Finding("FAIL" if l1_size_gb else "warn", subject, detail)
+        elif limit is shm and shm_bytes <= _DOCKER_SHM_BYTES:
+            yield Finding("warn", subject, f"{found}, as in a default container; {limit.remedy}")
+        else:
+            yield Finding("ok", subject, found)
+
+
+def _server(address: Address) -> Iterator[Finding]:
+    try:
+        with _session(address, _TIMEOUT_S) as session:
+            status = session.call(m.Status(), m.Report).status
+    except Error as error:
+        yield Finding("FAIL", "server", str(error))
+        return
+    release = session.welcome.release
+    found = f"kvshm {release} at {address.url}, with {size(status['capacity_bytes'])} of L1"
+    if release == m.RELEASE:
+        yield Finding("ok", "server", found)
+    else:
+        yield Finding("warn", "server", f"{found}; this side is {m.RELEASE}, so upgrade the older")
+    yield Finding("ok", "shared segment", "this process can read the server's secret")
+    if failure := status["pinning_failure"]:
+        yield Finding("warn", "L1 pinning", f"{failure}; raise the server's memory limit")
+
+
+def _gpu(address: Address | None) -> Iterator[Finding]:
+    from kvshm._serve import serve
+    from kvshm.shm_layout.mapping import Mapping
+    from kvshm.transport.cuda.driver import call, device_at
+    from kvshm.transport.cuda.pinning import Pinner
+
+    try:
+        device = device_at(0)
+        version, count = call("cuDriverGetVersion"), call("cuDeviceGetCount")
+    except Error as error:
+        yield Finding("info", "GPU driver", f"only CPU tensors can be cached here: {error}")
+        return
+    yield Finding(
+        "ok", "GPU driver", f"CUDA {version // 1000}.{version % 1000 // 10}, GPUs: {count}"
+    )
+
+    pages = Mapping(_TEST_BYTES)
+    with contextlib.closing(Pinner(pages.address, _TEST_BYTES, "the test pages")) as pinner:
+        pinner.pin(0, device)
+    if pinner.failure:
+        yield Finding("warn", "pinning", f"{pinner.failure}; free memory, or raise its limit")
+    else:
+        yield Finding("ok", "pinning", f"page-locked {size(_TEST_BYTES)}")
+
+    if address:
+        yield _round_trip(address, "cuda_ipc", device)
+        return
+    try:
+        with serve(_SMALLEST_POOL_GB) as stand_by:
+            yield _round_trip(Address.parse(stand_by.url), "cuda_ipc", device)
+    except Error as error:
+        yield Finding("warn", "cuda_ipc route", f"not tried, as no test server started: {error}")
+
+
+def _round_trip(address: Address, route: m.Route, device: "Device | None" = None) -> Finding:
+    """Register as a worker would, which runs the route's test between the two processes."""
+    from kvshm.shm_layout.mapping import Mapping
+    from kvshm.transport.cuda.driver import call
+    from kvshm.transport.paged import PagedMemory, Regions, Strided
+    from kvshm.transport.routes.cuda_ipc import CudaIpcClient
+    from kvshm.transport.routes.mapped import MappedClient
+    from kvshm.transport.routes.ring import RingClient
+
+    def one_block(at: int) -> PagedMemory:
+        block = Strided(at, (1, _TEST_BYTES), (_TEST_BYTES, 1), item_bytes=1, storage=0)
+        return PagedMemory((Regions.of([block]),), num_blocks=1, on_gpu=device is not None)
+
+    register = m.Register("kvshm doctor", secrets.token_hex(8), block_bytes=(_TEST_BYTES,))
+    pages, subject = Mapping(_TEST_BYTES), f"{route} route"
+    try:
+        with _session(address, _ROUTE_TIMEOUT_S) as session:
+            if device:
+                with device.current():
+                    memory = one_block(int(call("cuMemAlloc", _TEST_BYTES)))
+                CudaIpcClient(session, memory, register, device)
+            elif route == "ring":
+                RingClient(session, one_block(pages.address), register, None)
+            else:
+                MappedClient(session, one_block(pages.address), register)
+            session.call(m.Unregister(), m.Done)
+    except Error as error:
+        if device:
+            return Finding("warn", subject, f"workers will take the slower ring: {error}")
+        return Finding("FAIL", subject, str(error))
+    passed = "L1 can be mapped" if route == "mapped" else "a test copy came back intact"
+    return Finding("ok", subject, passed)
+
+
+def _vllm() -> Iterator[Finding]:
+    """From package metadata, since importing vLLM takes many seconds."""
+    from kvshm.connector.vllm import plugin, releases
+
+    try:
+        version = importlib.metadata.version("vllm")
+        releases.check_version(version)
+    except importlib.metadata.PackageNotFoundError:
+        yield Finding("info", "vLLM", "not installed here; the server and the library need none")
+        return
+    except Error as error:
+        yield Finding("FAIL", "vLLM", str(error))
+        return
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if "kvshm" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+        yield Finding("FAIL", "vLLM", "it cannot find kvshm's plugin; install kvshm with pip here")
+        return
+    if allowed is not None and "kvshm" not in allowed.split(","):
+        yield Finding("FAIL", "vLLM", "VLLM_PLUGINS leaves kvshm's plugin out; add kvshm to it")
+        return
+    yield Finding("ok", "vLLM", version)
+    try:
+        if plugin.replaces_lmcache():
+            yield Finding("ok", plugin.LMCACHE_NAME, "kvshm answers to this name")
+        else:
+            remedy = f"set {plugin.REPLACE_VARIABLE}=1 for vLLM, or ask for {plugin.NAME}"
+            yield Finding("info", plugin.LMCACHE_NAME, f"LMCache holds this name; {remedy}")
+    except Error as error:
+        yield Finding("FAIL", plugin.LMCACHE_NAME, str(error))
+
+
+@contextlib.contextmanager
+def _session(address: Address, timeout_s: float) -> Iterator[Session]:
+    session = Session(address, timeout_s)
+    try:
+        yield session
+    finally:
+        session.end(Error("the check is over"))

@@ -1,0 +1,111 @@
+"""`kvshm.serve`, the package's surface, and the example that needs no vLLM."""
+
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvshm
+from kvshm.shm_layout import segment
+from kvshm.transport.address import Address
+from kvshm.transport.session import Session
+from tests.support.servers import wait_until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def segments_of(url):
+    """Returns a function that lists what the server has in /dev/shm."""
+    session = Session(Address.parse(url), 30)
+    session.end(kvshm.Error("only the epoch was wanted"))
+    return lambda: list(segment.DIRECTORY.glob(segment.name_of(session.epoch, "*")))
+
+
+def test_every_public_name_resolves_and_no_other_does():
+    assert all(callable(getattr(kvshm, name)) for name in kvshm.__all__)
+    assert not hasattr(kvshm, "Session")
+
+
+def test_serve_applies_its_arguments_and_leaves_nothing_on_close():
+    with kvshm.serve(l1_size_gb="0.0625", chunk_size="32") as server:
+        with kvshm.connect(server.url) as client:
+            stats = client.stats()
+        segments = segments_of(server.url)
+        assert segments()
+    assert (stats["capacity_bytes"], stats["chunk_size"]) == (64 << 20, 32)
+    assert not segments()
+    server.close()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ({"l1_size_gb": "big"}, "l1_size_gb is 'big'"),
+        ({"l1_size_gb": None}, "l1_size_gb is None"),
+        ({"l1_size_gb": 0}, "l1_size_gb is 0.*at least"),
+        ({"l1_size_gb": float("nan")}, "l1_size_gb is nan"),
+        ({"l1_size_gb": 1e6}, "does not fit.*lower l1_size_gb"),
+        ({"chunk_size": 0}, "chunk_size is 0"),
+        ({"chunk_size": 2.5}, "chunk_size is 2.5"),
+    ],
+    ids=str,
+)
+def test_serve_names_a_bad_argument_as_the_caller_wrote_it(arguments, says):
+    with pytest.raises(kvshm.Error, match=says):
+        kvshm.serve(**arguments)
+
+
+@pytest.mark.parametrize("ending", ["exit", signal.SIGKILL], ids=str)
+def test_the_server_exits_with_its_parent(ending):
+    code = "import kvshm; print(kvshm.serve(1 / 32).url, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as parent:
+        segments = segments_of(parent.stdout.readline())
+        assert segments()
+        if ending == "exit":
+            parent.communicate("\n", 30)
+        else:
+            parent.kill()
+    wait_until(lambda: not segments())
+
+
+def test_the_server_outlives_the_thread_that_started_it():
+    servers = []
+    thread = threading.Thread(target=lambda: servers.append(kvshm.serve(1 / 32)))
+    thread.start()
+    thread.join()
+    with servers[0] as server, kvshm.connect(server.url) as client:
+        threading.Event().wait(0.5)  # several of the server's checks on its parent
+        assert client.stats()["chunks"] == 0
+
+
+def test_threads_share_one_client_and_each_gets_its_own_bytes(server):
+    kv = torch.zeros(8 * 32, 512, dtype=torch.int32)
+
+    def work(thread):
+        source, target = (
+            range(32 * thread, 32 * thread + 16),
+            range(32 * thread + 16, 32 * thread + 32),
+        )
+        for turn in range(10):
+            tokens = [1000 * thread + turn] * 256
+            kv[source] = torch.arange(16 * 512, dtype=torch.int32).view(16, 512) + (tokens[0] << 16)
+            assert client.store(tokens, source).result(30) == 256
+            assert client.lookup(tokens) == 256
+            assert client.retrieve(tokens, target).result(30) == 256
+            assert torch.equal(kv[target], kv[source])
+
+    with kvshm.connect(server.url) as client, ThreadPoolExecutor(8) as threads:
+        client.register([kv])
+        list(threads.map(work, range(8)))
+
+
+def test_the_example_shares_tensors_between_two_processes(tmp_path):
+    command = [sys.executable, EXAMPLES / "share_tensors.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
+    assert output == "stored 1024 tokens\nloaded 1024 tokens, every byte equal\n"

@@ -128,7 +128,8 @@ class Client:
         own = self._registered()
         lookup = m.Lookup(own.namespace, own.keys(tokens))
         try:
-            found = own.link.get().session.call(lookup, m.Done, SILENCE_S)
+            session = own.link.get().session
+            found = session.call(lookup, m.Done, SILENCE_S + session.welcome.l2_deadline_s)
         except Error:
             if own.link.inherited:
                 raise

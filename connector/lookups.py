@@ -81,8 +81,12 @@ class Lookups:
         attachment = self._link.peek()
         if (session := attachment.session if attachment else None) is not self._session:
             self.close()
-            self._session, self._channel = session, session.open_channel() if session else None
-        return session is not None
+            if session:
+                try:
+                    self._session, self._channel = session, session.open_channel()
+                except Error as error:
+                    session.end(error)
+        return self._session is not None
 
     def _collect(self) -> None:
         if not self._follow_link():
@@ -95,6 +99,6 @@ class Lookups:
                     answer.chunks = self._session.unpack(reply, Done).chunks
         except Error as error:
             self._session.end(error)
-        expired_before = time.monotonic() - PATIENCE_S
+        expired_before = time.monotonic() - PATIENCE_S - self._session.welcome.l2_deadline_s
         while self._pending and next(iter(self._pending.values())).sent_at < expired_before:
             self._pending.pop(next(iter(self._pending))).chunks = 0

@@ -9,7 +9,7 @@ shard is committed. One that some rank never completes just ages out, or a later
 
 import hashlib
 import itertools
-from collections.abc import Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,7 +17,7 @@ import msgspec
 from kvshm.server.index import Entry, Index
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import KEY_BYTES, Group, Namespace, Retrieve, Store
+from kvshm.transport.messages import KEY_BYTES, MAX_ENTRIES, Group, Namespace, Retrieve, Store
 from kvshm.transport.plan import Direction
 
 Table = list[list[Entry | None]]  # by group, then by chunk
@@ -46,19 +46,19 @@ class Cache:
 
     def lookup(self, namespace: Namespace, keys: bytes) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
-        return _hit_chunks(namespace, self._refreshed(namespace, keys))
+        return _hit_chunks(namespace, self.refreshed(namespace, keys))
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         namespace = retrieve.namespace
         _check_per_group(namespace, retrieve.skip_blocks)
-        table = self._refreshed(namespace, retrieve.keys)
+        table = self.refreshed(namespace, retrieve.keys)
         hit_chunks = _hit_chunks(namespace, table)
         lease = Lease(Direction.LOAD, rank, namespace.chunk_tokens, [])
         extents = []
         for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
             skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
             lease.chunks.append(list(group.needed_chunks(hit_chunks)[skip_entries:]))
-            start, end = _shard(group, rank)
+            start, end = shard_span(group, rank)
             skip_bytes = skip_blocks * group.block_bytes[rank]
             for chunk in lease.chunks[-1]:
                 entry = row[chunk]
@@ -75,7 +75,7 @@ class Cache:
         """Lease the offered shards that nobody has or is writing. Also: how many did not fit."""
         _check_store(store)
         groups = store.namespace.groups
-        table = self._refreshed(store.namespace, store.keys)
+        table = self.refreshed(store.namespace, store.keys)
         # Making room for a prefix must not cost it its own head.
         own = [entry for row in table for entry in row if entry]
         for entry in own:
@@ -89,7 +89,7 @@ class Cache:
         lease = Lease(Direction.STORE, rank, store.namespace.chunk_tokens, [])
         extents: list[bytes] = []
         for group, claimed in zip(groups, granted, strict=True):
-            start, end = _shard(group, rank)
+            start, end = shard_span(group, rank)
             lease.chunks.append(list(claimed))
             lease.entries += claimed.values()
             lease.size_bytes += (end - start) * len(claimed)
@@ -124,7 +124,7 @@ class Cache:
 
     def _claim(self, store: Store, rank: int, table: Table) -> tuple[list[dict[int, Entry]], int]:
         groups = store.namespace.groups
-        prefixes, sizes = _prefixes(store.namespace), [entry_bytes(group) for group in groups]
+        prefixes, sizes = key_prefixes(store.namespace), [entry_bytes(group) for group in groups]
         granted: list[dict[int, Entry]] = [{} for _ in groups]
         unfit = 0
         for chunk, number in sorted((c, n) for n, cs in enumerate(store.chunks) for c in set(cs)):
@@ -151,13 +151,16 @@ class Cache:
                 granted[number][chunk] = entry
         return granted, unfit
 
-    def _refreshed(self, namespace: Namespace, keys: bytes) -> Table:
+    def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
+        """The entries of a prefix, which count as used from now."""
         if len(keys) % KEY_BYTES:
             raise Error(f"keys must be {KEY_BYTES} bytes each")
+        if len(keys) // KEY_BYTES * len(namespace.groups) > MAX_ENTRIES:
+            raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
         get, starts = self.index.entries.get, range(0, len(keys), KEY_BYTES)
         table = [
             [get(prefix + keys[start : start + KEY_BYTES]) for start in starts]
-            for prefix in _prefixes(namespace)
+            for prefix in key_prefixes(namespace)
         ]
         self._refresh(table)
         return table
@@ -171,26 +174,37 @@ def entry_bytes(group: Group) -> int:
     return sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes)
 
 
-def _shard(group: Group, rank: int) -> tuple[int, int]:
+def shard_span(group: Group, rank: int) -> tuple[int, int]:
     start = sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes[:rank])
     return start, start + group.block_bytes[rank] * group.entry_blocks
 
 
-def _prefixes(namespace: Namespace) -> list[bytes]:
+def key_prefixes(namespace: Namespace) -> list[bytes]:
     digest = hashlib.sha256(msgspec.msgpack.encode(namespace)).digest()[:14]
     return [digest + number.to_bytes() for number in range(len(namespace.groups))]
 
 
+def resume_point(groups: Sequence[Group], limit: int, has: Callable[[int, int], bool]) -> int:
+    """The longest hit, up to `limit`, that has the windows of all groups: `has(group, chunk)`."""
+    windowed = [(number, group) for number, group in enumerate(groups) if group.window_chunks]
+    while True:
+        gaps = (c for n, g in windowed for c in g.needed_chunks(limit) if not has(n, c))
+        if (gap := next(gaps, None)) is None:
+            return limit
+        limit = gap
+
+
+def is_whole(entry: Entry | None) -> bool:
+    return entry is not None and not entry.missing_ranks
+
+
 def _hit_chunks(namespace: Namespace, table: Table) -> int:
-    hit, settled = len(table[0]), False
-    while not settled:
-        settled = True
-        for group, row in zip(namespace.groups, table, strict=True):
-            for chunk in group.needed_chunks(hit):
-                if not (entry := row[chunk]) or entry.missing_ranks:
-                    hit, settled = chunk, False
-                    break
-    return hit
+    hit = len(table[0])
+    for group, row in zip(namespace.groups, table, strict=True):
+        if not group.window_chunks:
+            gaps = (chunk for chunk in range(hit) if not (e := row[chunk]) or e.missing_ranks)
+            hit = next(gaps, hit)
+    return resume_point(namespace.groups, hit, lambda number, chunk: is_whole(table[number][chunk]))
 
 
 def _check_per_group(namespace: Namespace, values: Sized) -> None:

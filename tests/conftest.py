@@ -5,6 +5,8 @@ from hypothesis import settings
 
 from tests.support.servers import ServerProcess
 
+pytest_plugins = ["tests.cuda.plugin"]
+
 # Inherited by every process that a test starts: no telemetry, and listeners on loopback only.
 os.environ.update(
     DO_NOT_TRACK="1",

@@ -11,12 +11,14 @@ VERSION = 1  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_CHUNKS = 1 << 18  # in one request: a million tokens at a chunk size of 4
+MAX_ENTRIES = 1 << 20  # in one request: its chunks times its groups
 MAX_CHUNK_TOKENS = 1 << 20
 MAX_REGIONS = 1 << 19
 MAX_GROUPS = 255
 MAX_RANKS = 256
 MAX_ALLOCATIONS = 4096
 MAX_LABEL_CHARS = 200
+MAX_L2_DEADLINE_S = 60
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -154,6 +156,7 @@ class Clear(Message):
 class Welcome(Message):
     chunk_tokens: ChunkTokens
     release: Label
+    l2_deadline_s: Annotated[float, Meta(ge=0, le=MAX_L2_DEADLINE_S)] = 0.0  # of a lookup
 
 
 class Done(Message):

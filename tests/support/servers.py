@@ -35,8 +35,10 @@ def free_port():
 
 
 class ServerProcess:
-    def __init__(self, log_path, *flags, size_gb=1 / 16, chunk_size=256, port=0, env=None):
-        self.log_path, self.port = log_path, port
+    def __init__(
+        self, log_path, *flags, size_gb=1 / 16, chunk_size=256, port=0, env=None, host="localhost"
+    ):
+        self.log_path, self.port, self._host = log_path, port, host
         self._env = os.environ | (env or {})
         self._flags = [
             "--l1-size-gb",
@@ -61,7 +63,7 @@ class ServerProcess:
             return re.search(r"listening on tcp://\S+:(\d+)", self.log)
 
         self.port = int(wait_until(listening, 60)[1])
-        self.address = Address("localhost", self.port)
+        self.address = Address(self._host, self.port)
         self.url = self.address.url
         session = Session(self.address, 10)
         self.epoch = session.epoch

@@ -1,0 +1,189 @@
+"""The index and its leases, without sockets."""
+
+import hashlib
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from kvshm import Error
+from kvshm.server.cache import Cache
+from kvshm.shm_layout.arena import EXTENT
+from kvshm.transport.messages import Group, Namespace, Retrieve, Store
+
+UNIT = 64
+FULL = Namespace(b"full", 4, (Group(1, 0, (UNIT,)),))
+SHARDED = Namespace(b"sharded", 4, (Group(1, 0, (UNIT, 2 * UNIT)),))
+HYBRID = Namespace(b"hybrid", 4, (Group(2, 0, (UNIT,)), Group(2, 2, (UNIT,)), Group(1, 1, (UNIT,))))
+
+
+def keys_of(text):
+    """A chunk for each letter."""
+    return b"".join(hashlib.md5(text[: n + 1].encode()).digest() for n in range(len(text)))
+
+
+def cache_of(units):
+    cache = Cache()
+    cache.index.arena.grow(units * UNIT)
+    return cache
+
+
+def reserve(cache, text, namespace=FULL, rank=0, chunks=None):
+    chunks = chunks or [list(range(len(text)))] * len(namespace.groups)
+    return cache.reserve(Store(namespace, keys_of(text), chunks, 4 * len(text)), rank)[0]
+
+
+def store(cache, *arguments, **options):
+    return cache.commit(reserve(cache, *arguments, **options))
+
+
+def lookup(cache, text, namespace=FULL):
+    return cache.lookup(namespace, keys_of(text))
+
+
+def test_a_store_past_its_prompt_is_refused_unless_it_asks():
+    cache = cache_of(8)
+    with pytest.raises(Error, match="to token 8 goes past its prompt of 7"):
+        cache.reserve(Store(FULL, keys_of("ab"), [[0]], 7), 0)
+    assert not cache.index.entries
+    assert cache.commit(cache.reserve(Store(FULL, keys_of("ab"), [[0, 1]], 7, True), 0)[0]) == 2
+
+
+def test_an_entry_is_visible_only_when_every_rank_has_committed():
+    cache = cache_of(6)
+    first = reserve(cache, "ab", SHARDED, rank=0)
+    assert cache.index.arena.free_bytes == 0
+    assert (cache.commit(first), lookup(cache, "ab", SHARDED)) == (2, 0)
+    assert (store(cache, "a", SHARDED, rank=1), lookup(cache, "ab", SHARDED)) == (1, 1)
+
+
+def test_one_ranks_failure_abandons_the_entry_but_not_the_other_ranks_bytes():
+    cache = cache_of(3)
+    slow = reserve(cache, "a", SHARDED, rank=0)
+    cache.release(reserve(cache, "a", SHARDED, rank=1))
+    assert cache.index.arena.free_bytes == 0
+    assert cache.commit(slow) == 0
+    assert [store(cache, "a", SHARDED, rank) for rank in (0, 1)] == [1, 1]
+    assert lookup(cache, "a", SHARDED) == 1
+
+
+def test_a_store_skips_what_another_has_reserved_and_falls_with_it():
+    cache = cache_of(8)
+    other = reserve(cache, "a")
+    assert (store(cache, "abc"), store(cache, "ax"), lookup(cache, "abc")) == (2, 1, 0)
+    cache.release(other)
+    assert (len(cache.index.entries), cache.index.arena.free_bytes) == (0, 8 * UNIT)
+
+
+def test_a_chunk_without_its_parent_is_not_stored():
+    assert store(cache_of(8), "abc", chunks=[[1, 2]]) == 0
+
+
+def test_a_hybrid_hit_ends_where_every_group_can_resume():
+    cache = cache_of(64)
+    store(cache, "abcdefg", HYBRID, chunks=[[0, 1, 2, 3, 4, 5], [1, 2, 4, 5, 6], [2, 3, 4, 6]])
+    assert [lookup(cache, "abcdefg"[:n], HYBRID) for n in range(8)] == [0, 0, 0, 3, 3, 3, 3, 3]
+    chunks, lease = cache.find(Retrieve(HYBRID, keys_of("abc"), [3, 1, 0]), 0)
+    assert (chunks, lease.chunks, lease.size_bytes) == (3, [[1, 2], [1, 2], [2]], 7 * UNIT)
+
+
+texts = st.text("ab", min_size=1, max_size=7)
+
+
+@given(st.integers(1, 12), st.lists(st.tuples(texts, st.integers(0, 3)), max_size=40))
+def test_eviction_is_lru_tail_first_also_for_stores_in_pieces(capacity, operations):
+    cache, model = cache_of(capacity), []  # the model's prefixes, oldest first
+    for text, piece in operations:
+        prefixes = [text[: n + 1] for n in range(len(text))]
+        present = [prefix for prefix in prefixes if prefix in model]
+        assert lookup(cache, text) == len(present)
+        if piece:
+            for start in range(0, len(text), piece):
+                end = min(start + piece, len(text))
+                store(cache, text[:end], chunks=[list(range(start, end))])
+        kept = prefixes[:capacity] if piece else present
+        model = ([prefix for prefix in model if prefix not in kept] + kept[::-1])[-capacity:]
+        assert [key[-16:] for key in cache.index.entries] == [keys_of(p)[-16:] for p in model]
+
+
+def cells(extents):
+    spans = (range(at // UNIT, (at + size) // UNIT) for at, size in EXTENT.iter_unpack(extents))
+    return list(itertools.chain(*spans))
+
+
+class Overlapping(RuleBasedStateMachine):
+    """Stores and loads in any order. Each cell of L1 records what was last written to it."""
+
+    namespaces = st.sampled_from([FULL, SHARDED, HYBRID])
+
+    def __init__(self):
+        super().__init__()
+        self.cache, self.memory = cache_of(24), {}
+        self.stores, self.loads = [], []
+
+    @staticmethod
+    def contents(namespace, text, lease):
+        return [
+            (namespace.identity, text[: chunk + 1], number, lease.rank, cell)
+            for number, (group, chunks) in enumerate(
+                zip(namespace.groups, lease.chunks, strict=True)
+            )
+            for chunk in chunks
+            for cell in range(group.entry_blocks * group.block_bytes[lease.rank] // UNIT)
+        ]
+
+    def write(self, lease, contents):
+        self.memory.update(zip(cells(lease.extents), contents, strict=True))
+
+    @rule(namespace=namespaces, text=texts, rank=st.integers(0, 1), now=st.booleans())
+    def start_store(self, namespace, text, rank, now):
+        lease = reserve(self.cache, text, namespace, rank if namespace is SHARDED else 0)
+        self.write(lease, ["torn"] * len(cells(lease.extents)))
+        self.stores.append((lease, self.contents(namespace, text, lease)))
+        if now:
+            self.end_store(-1, commit=True)
+
+    @precondition(lambda self: self.stores)
+    @rule(which=st.integers(), commit=st.booleans())
+    def end_store(self, which, commit):
+        lease, contents = self.stores.pop(which % len(self.stores))
+        self.write(lease, contents if commit else ["torn"] * len(contents))
+        (self.cache.commit if commit else self.cache.release)(lease)
+
+    @rule(namespace=namespaces, text=texts, rank=st.integers(0, 1))
+    def start_load(self, namespace, text, rank):
+        retrieve = Retrieve(namespace, keys_of(text), [0] * len(namespace.groups))
+        _, lease = self.cache.find(retrieve, rank if namespace is SHARDED else 0)
+        self.loads.append((lease, self.contents(namespace, text, lease)))
+
+    @precondition(lambda self: self.loads)
+    @rule(which=st.integers())
+    def end_load(self, which):
+        self.cache.release(self.loads.pop(which % len(self.loads))[0])
+
+    @rule()
+    def clear(self):
+        self.cache.clear()
+
+    @invariant()
+    def loads_read_what_was_stored_and_every_byte_has_one_owner(self):
+        for lease, contents in self.loads:
+            assert [self.memory[cell] for cell in cells(lease.extents)] == contents
+        index = self.cache.index
+        leased = {entry for lease, _ in self.stores + self.loads for entry in lease.entries}
+        owned = [cell for e in leased | set(index.entries.values()) for cell in cells(e.extents)]
+        assert len(set(owned)) == len(owned) == 24 - index.arena.free_bytes // UNIT
+        assert index.leased_entries == len(leased)
+        assert index.whole_entries == sum(not e.missing_ranks for e in index.entries.values())
+        assert all(entry.parent.key for entry in index.entries.values() if entry.parent)
+
+    def teardown(self):
+        for lease, _ in self.stores + self.loads:
+            self.cache.release(lease)
+        assert store(self.cache, "z" * 24) == 24
+
+
+TestOverlapping = Overlapping.TestCase
+TestOverlapping.settings = settings(max_examples=100, stateful_step_count=40)

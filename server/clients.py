@@ -34,6 +34,7 @@ class Client:
         self.session = session
         self.label, self.engine = register.label, register.engine
         self.route, self.rank = register.route, register.rank
+        self.copies_here = register.route not in (None, "mapped")
         self.block_bytes = register.block_bytes
         self.held: dict[int, Held] = {}
         self.lookup_tokens = 0

@@ -16,6 +16,7 @@ class Config:
     chunk_size: int = 256
     watermark: float = 1.0
     shm_group: str | None = None
+    http_address: Address | None = None
     parent_pid: int | None = None  # exit when this process does
 
     def __post_init__(self) -> None:

@@ -13,14 +13,15 @@ from kvshm.transport.cuda.pinning import Pinner
 
 log = logging.getLogger(__name__)
 
-RECLAIM_WAIT_S = 10.0
+_RECLAIM_WAIT_S = 10.0
+_RESTART_WAIT_S = 1.0
 _HEADROOM_BYTES = 64 << 10  # the headers
 _PROGRESS_INTERVAL_S = 5.0
 
 
-def check_room(size_bytes: int, wait_s: float = 0.0) -> None:
-    """Wait a while after a reclaim: a dead server's pool is freed when its last client unmaps."""
-    deadline = time.monotonic() + wait_s
+def check_room(size_bytes: int, after_reclaim: bool) -> None:
+    """Wait a while for room: a predecessor's pool is freed only when its last client unmaps it."""
+    deadline = time.monotonic() + (_RECLAIM_WAIT_S if after_reclaim else _RESTART_WAIT_S)
     while (tightest := min(room.limits())).room_bytes < size_bytes + _HEADROOM_BYTES:
         if time.monotonic() >= deadline:
             raise Error(

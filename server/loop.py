@@ -4,6 +4,7 @@ import collections
 import hmac
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 
@@ -40,6 +41,7 @@ class Loop:
         self._socket.rcvhwm = 64
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wake_lock = threading.Lock()
         numeric = address.resolve()[0]
         self._socket.ipv6 = numeric.is_ipv6
         try:
@@ -54,8 +56,10 @@ class Loop:
         self.address = address._replace(port=Address.parse(bound).port)
 
     def post(self, work: Callable[[], None]) -> None:
-        self._posted.append(work)
-        os.eventfd_write(self._wake, 1)
+        with self._wake_lock:  # once closed, the descriptor's number may be another file's
+            if not self._socket.closed:
+                self._posted.append(work)
+                os.eventfd_write(self._wake, 1)
 
     def run(self, key: Key, handle: Handler, tick: Callable[[], bool]) -> None:
         """Serve until `tick` returns False."""
@@ -70,15 +74,16 @@ class Loop:
                 else:
                     os.eventfd_read(self._wake)
                     while self._posted:
-                        self._posted.popleft()()
+                        _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_S / 2
                 if not tick():
                     return
 
     def close(self) -> None:
-        self._context.destroy()
-        os.close(self._wake)
+        with self._wake_lock:
+            self._context.destroy()
+            os.close(self._wake)
 
     def _serve(self, key: Key, handle: Handler) -> None:
         peer, *frames = self._socket.recv_multipart()
@@ -95,6 +100,13 @@ class Loop:
             handle(request.session, _admit(request, key), respond)
         except Exception as error:
             respond(refusal(error))
+
+
+def _run_posted(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except Exception:  # one client's trouble, such as a thread that cannot start, is not everyone's
+        log.exception("finishing a request failed unexpectedly")
 
 
 def _admit(request: Request, key: Key) -> Body:

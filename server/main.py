@@ -12,6 +12,7 @@ from kvshm.server.config import Config
 from kvshm.server.l1 import L1, gib
 from kvshm.server.loop import Loop
 from kvshm.server.service import Service
+from kvshm.server.web import Web
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout.key import Key
 from kvshm.transport import host_copy
@@ -33,12 +34,14 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         loop = stack.enter_context(contextlib.closing(Loop(config.address)))
         if reclaimed := key_module.reclaim():
             log.info("reclaimed the shared memory of %d dead servers", reclaimed)
-        l1_module.check_room(config.pool_bytes, l1_module.RECLAIM_WAIT_S if reclaimed else 0)
+        l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
         key = stack.enter_context(contextlib.closing(Key.create(gid)))
         stack.callback(key_module.unlink_epoch, key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid)))
         service = Service(config, key, l1, loop.post)
         stack.callback(service.stop)  # should the loop itself fail, no thread is left waiting
+        if config.http_address:
+            stack.enter_context(contextlib.closing(Web(config.http_address, key, loop, service)))
         l1.start_reserving(lambda: loop.post(service.grow))
         service.grow()
 

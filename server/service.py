@@ -59,11 +59,14 @@ class Service:
         elif isinstance(body, m.Unregister):
             self._unregister(client, respond)
         elif isinstance(body, m.Status):
-            respond(m.Report(self.stats.report()))
+            respond(m.Report(self.status()))
         elif isinstance(body, m.Clear):
             respond(m.Done(self.clear()))
         else:
             respond(m.Welcome(self._config.chunk_size, m.RELEASE))
+
+    def status(self) -> dict[str, Any]:
+        return self.stats.report()
 
     def clear(self) -> int:
         cleared = self.cache.clear()
@@ -110,7 +113,7 @@ class Service:
             elif client.route:
                 log.info("%r rank %d registered on %s", client.label, client.rank, client.route)
 
-        if register.route in (None, "mapped"):
+        if not client.copies_here:
             finish(None)
         else:
             arguments = register, self._key.epoch, self._config.gid, self._l1
@@ -145,8 +148,8 @@ class Service:
         while client.held:
             self.cache.release(client.held.popitem()[1].lease)
 
-        def forget(closed: Future[None]) -> None:
-            if error := closed.exception():
+        def forget(closed: Future[None] | None) -> None:
+            if closed and (error := closed.exception()):
                 log.warning("closing the route of %r failed: %s", client.label, error)
             del self.clients[client.session]
             for respond in client.farewells:
@@ -154,7 +157,10 @@ class Service:
             if client.route:
                 log.info("%r rank %d left", client.label, client.rank)
 
-        self._when_done(client.lanes[Direction.LOAD].submit(client.on_close.close), forget)
+        if client.copies_here:
+            self._when_done(client.lanes[Direction.LOAD].submit(client.on_close.close), forget)
+        else:
+            forget(None)
         for lane in client.lanes.values():
             lane.shutdown(wait=False)
 

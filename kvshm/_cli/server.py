@@ -1,19 +1,32 @@
 import logging
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
+from typer.core import TyperCommand
 
+from kvshm._cli import lmcache_flags
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
 
+log = logging.getLogger(__name__)
+
+
+class Command(TyperCommand):
+    """Hands the options that it does not know to `server`, which knows LMCache's."""
+
+    allow_extra_args = True
+    ignore_unknown_options = True
+
 
 def server(
+    context: Context,
     host: Annotated[str, Option(help="Where to listen for control messages.")] = "localhost",
     port: Annotated[int, Option(help="0 takes a free one.")] = DEFAULT_PORT,
     chunk_size: Annotated[int, Option(help="Tokens in a chunk.")] = 256,
     l1_size_gb: Annotated[float, Option(help="The pool's size in GiB.")] = 4.0,
     eviction_policy: Annotated[str, Option(help="Only LRU.")] = "LRU",
     eviction_trigger_watermark: Annotated[float, Option(help="The share of L1 to use.")] = 1.0,
+    http_host: Annotated[str, Option(help="Where to serve HTTP.")] = "127.0.0.1",
     http_port: Annotated[int, Option(help="For health, status and metrics; 0 is off.")] = 8080,
     shm_group: Annotated[str | None, Option(help="Let this group's users connect.")] = None,
 ) -> None:
@@ -22,7 +35,20 @@ def server(
     from kvshm.server.main import run
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s kvshm %(levelname)s %(message)s")
+    own_flags = (flag for parameter in context.command.params for flag in parameter.opts)
+    for notice in lmcache_flags.explain(context.args, own_flags):
+        log.warning("%s", notice)
     if eviction_policy.strip().upper() != "LRU":
         raise Error(f"kvshm has no {eviction_policy!r} eviction; use --eviction-policy LRU")
     address = Address.parse(host, port)
-    run(Config(l1_size_gb, address, chunk_size, eviction_trigger_watermark, shm_group))
+    if port not in (DEFAULT_PORT, address.port):
+        raise Error(f"--host names port {address.port} and --port {port}; give only one")
+    config = Config(
+        l1_size_gb,
+        address,
+        chunk_size,
+        eviction_trigger_watermark,
+        shm_group,
+        http_address=Address.parse(http_host, http_port) if http_port else None,
+    )
+    run(config)

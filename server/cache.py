@@ -46,18 +46,18 @@ class Cache:
 
     def lookup(self, namespace: Namespace, keys: bytes) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
-        return _hit_chunks(namespace, self.refreshed(namespace, keys))
+        return hit_chunks(namespace, self.refreshed(namespace, keys))
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         namespace = retrieve.namespace
         _check_per_group(namespace, retrieve.skip_blocks)
         table = self.refreshed(namespace, retrieve.keys)
-        hit_chunks = _hit_chunks(namespace, table)
+        hit = hit_chunks(namespace, table)
         lease = Lease(Direction.LOAD, rank, namespace.chunk_tokens, [])
         extents = []
         for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
             skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
-            lease.chunks.append(list(group.needed_chunks(hit_chunks)[skip_entries:]))
+            lease.chunks.append(list(group.needed_chunks(hit)[skip_entries:]))
             start, end = shard_span(group, rank)
             skip_bytes = skip_blocks * group.block_bytes[rank]
             for chunk in lease.chunks[-1]:
@@ -69,7 +69,7 @@ class Cache:
                 lease.size_bytes += end - start - skip_bytes
                 skip_bytes = 0
         lease.extents = b"".join(extents)
-        return hit_chunks, lease
+        return hit, lease
 
     def reserve(self, store: Store, rank: int) -> tuple[Lease, int]:
         """Lease the offered shards that nobody has or is writing. Also: how many did not fit."""
@@ -115,6 +115,26 @@ class Cache:
             if lease.direction is Direction.STORE:
                 self.index.drop(entry)
             self.index.unlease(entry)
+
+    def admit(self, key: bytes, group: Group, parent_key: bytes | None) -> Entry | None:
+        """Lease a new entry whose every shard the server itself will fill, and then `settle`."""
+        parent = self.index.entries.get(parent_key) if parent_key else None
+        if parent_key and not parent:
+            return None
+        if entry := self.index.add(key, entry_bytes(group), len(group.block_bytes), parent):
+            entry.writing_ranks = entry.missing_ranks
+            self.index.lease(entry)
+        return entry
+
+    def settle(self, entry: Entry, filled: bool) -> bool:
+        """Return whether the entry has become visible."""
+        if not filled:
+            self.index.drop(entry)
+        elif entry.key:
+            entry.missing_ranks = entry.writing_ranks = 0
+            self.index.whole_entries += 1
+        self.index.unlease(entry)
+        return bool(entry.key)
 
     def clear(self) -> int:
         cleared = self.index.whole_entries
@@ -198,7 +218,7 @@ def is_whole(entry: Entry | None) -> bool:
     return entry is not None and not entry.missing_ranks
 
 
-def _hit_chunks(namespace: Namespace, table: Table) -> int:
+def hit_chunks(namespace: Namespace, table: Table) -> int:
     hit = len(table[0])
     for group, row in zip(namespace.groups, table, strict=True):
         if not group.window_chunks:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvshm.server.cache import Lease
 from kvshm.server.l1 import L1
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import Answer, Namespace, Register
+from kvshm.transport.messages import Answer, Namespace, Register, Store
 from kvshm.transport.plan import Direction
 from kvshm.transport.routes.cuda_ipc import CudaIpcServer
 from kvshm.transport.routes.ends import ServerEnd
@@ -25,6 +25,7 @@ Respond = Callable[[Answer], None]
 class Held:
     lease: Lease
     since: float
+    store: Store | None
     copying: bool = False
     copied: bool = False
 

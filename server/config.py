@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
-from kvshm.transport.messages import MAX_CHUNK_TOKENS
+from kvshm.transport.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
 
 MIN_POOL_BYTES = 32 << 20
 
@@ -17,6 +17,9 @@ class Config:
     watermark: float = 1.0
     shm_group: str | None = None
     http_address: Address | None = None
+    l2_url: str | None = None
+    l2_size_gb: float | None = None
+    l2_deadline_s: float = 0.5
     parent_pid: int | None = None  # exit when this process does
 
     def __post_init__(self) -> None:
@@ -32,6 +35,10 @@ class Config:
             raise Error(
                 f"--eviction-trigger-watermark is {self.watermark}; give a share above 0, up to 1.0"
             )
+        if self.l2_size_gb is not None and not (self.l2_url and 0 < self.l2_size_gb < math.inf):
+            raise Error("--l2-size-gb needs a size above 0, and a directory in --l2")
+        if not 0 < self.l2_deadline_s <= MAX_L2_DEADLINE_S:
+            raise Error(f"--l2-deadline-s must be above 0, and at most {MAX_L2_DEADLINE_S}")
 
     @property
     def pool_bytes(self) -> int:

@@ -45,8 +45,8 @@ class Index:
         self.evicted_entries = 0
 
     def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry | None:
-        """Evict just enough for a new entry. The caller holds a lease on its parent."""
-        if not self._make_room(size_bytes):
+        """Evict just enough for a new entry, though never its parent."""
+        if not self._make_room(size_bytes, parent):
             return None
         entry = self.entries[key] = Entry(key, self.arena.allocate(size_bytes), ranks)
         if parent:
@@ -95,7 +95,7 @@ class Index:
             if not entry.leases:
                 self.arena.free(entry.extents)
 
-    def _make_room(self, size_bytes: int) -> bool:
+    def _make_room(self, size_bytes: int, spared: Entry | None) -> bool:
         if size_bytes > self.arena.size_bytes:
             return False
         passed_over = 0
@@ -103,7 +103,7 @@ class Index:
             if passed_over >= len(self.entries):
                 return False
             oldest = next(iter(self.entries.values()))
-            if oldest.leases or oldest.first_child:
+            if oldest.leases or oldest.first_child or oldest is spared:
                 self.entries.move_to_end(oldest.key)  # in use, so recently used
                 passed_over += 1
             else:

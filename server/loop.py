@@ -1,12 +1,15 @@
 """The control socket and the one thread that serves it. Other threads reach it through `post`."""
 
 import collections
+import functools
 import hmac
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 import zmq
 
@@ -22,7 +25,22 @@ log = logging.getLogger(__name__)
 TICK_S = 0.1
 _HELLO_BYTES = 16
 
+T = TypeVar("T")
+Post = Callable[[Callable[[], None]], None]
 Handler = Callable[[int, Body, Respond], None]
+
+
+def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) -> None:
+    """Run `then` on the loop. Leaves no cycle behind, as the server makes no full collections."""
+
+    def finish(done: Future[T]) -> None:
+        try:
+            then(done)
+        finally:
+            if error := done.exception():
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+
+    future.add_done_callback(lambda done: post(functools.partial(finish, done)))
 
 
 def refusal(error: BaseException) -> Refusal:

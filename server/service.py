@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,16 +15,20 @@ from kvshm.server.cache import Cache, Lease, entry_bytes
 from kvshm.server.clients import MAX_CLIENTS, MAX_QUEUED, Client, Held, Respond
 from kvshm.server.config import Config
 from kvshm.server.l1 import L1
-from kvshm.server.loop import refusal
+from kvshm.server.loop import Post, refusal, when_done
 from kvshm.server.stats import Stats
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport import messages as m
 from kvshm.transport.plan import Direction, Pieces
 
+if TYPE_CHECKING:
+    from kvshm.server.l2.tier import Tier
+
 log = logging.getLogger(__name__)
 
-Post = Callable[[Callable[[], None]], None]
+
+Handler = Callable[[Client, Any, Respond], None]
 
 
 class Service:
@@ -32,16 +36,17 @@ class Service:
         self.cache = Cache()
         self.clients: dict[int, Client] = {}
         self.stats = Stats(config, self.cache, l1, self.clients)
+        self.l2: Tier | None = None
         self._config, self._key, self._l1, self._post = config, key, l1, post
         self._lease_numbers = itertools.count(1)
         self._stopping = False
         self._early_stores: collections.deque[tuple[int, m.Store, Respond]] = collections.deque()
-        self._handlers: dict[type, Callable[[Client, Any, Respond], None]] = {
+        self._handlers: dict[type, Handler] = {
             m.Heartbeat: lambda client, body, respond: respond(m.Done()),
             m.Probe: self._probe,
-            m.Lookup: self._lookup,
+            m.Lookup: functools.partial(self._through_l2, self._lookup),
             m.Store: self._store,
-            m.Retrieve: self._retrieve,
+            m.Retrieve: functools.partial(self._through_l2, self._retrieve),
             m.Copy: self._copy,
             m.Commit: self._commit,
             m.Release: self._release,
@@ -63,10 +68,11 @@ class Service:
         elif isinstance(body, m.Clear):
             respond(m.Done(self.clear()))
         else:
-            respond(m.Welcome(self._config.chunk_size, m.RELEASE))
+            deadline_s = self._config.l2_deadline_s if self.l2 else 0.0
+            respond(m.Welcome(self._config.chunk_size, m.RELEASE, deadline_s))
 
     def status(self) -> dict[str, Any]:
-        return self.stats.report()
+        return self.stats.report() | (self.l2.status() if self.l2 else {})
 
     def clear(self) -> int:
         cleared = self.cache.clear()
@@ -84,8 +90,12 @@ class Service:
                 self.handle(session, store, respond)
             except Exception as error:
                 respond(refusal(error))
+        if self.l2:
+            self.l2.tick()
 
-    def reap(self) -> None:
+    def tick(self) -> None:
+        if self.l2:
+            self.l2.tick()
         for client in list(self.clients.values()):
             if not self._key.is_alive(client.session):
                 self._dismiss(client)
@@ -152,13 +162,16 @@ class Service:
             if closed and (error := closed.exception()):
                 log.warning("closing the route of %r failed: %s", client.label, error)
             del self.clients[client.session]
+            client.end = None  # it refers back to the client, and keeps the rings mapped
             for respond in client.farewells:
                 respond(m.Done())
             if client.route:
                 log.info("%r rank %d left", client.label, client.rank)
 
         if client.copies_here:
-            self._when_done(client.lanes[Direction.LOAD].submit(client.on_close.close), forget)
+            when_done(
+                client.lanes[Direction.LOAD].submit(client.on_close.close), self._post, forget
+            )
         else:
             forget(None)
         for lane in client.lanes.values():
@@ -181,13 +194,26 @@ class Service:
             if client.leaving:
                 self._close_when_drained(client)
 
-        self._when_done(client.lanes[lane].submit(work), done)
+        when_done(client.lanes[lane].submit(work), self._post, done)
         client.running_jobs += 1
 
-    def _when_done(self, future: Future[None], then: Callable[[Future[None]], None]) -> None:
-        future.add_done_callback(lambda done: self._post(functools.partial(then, done)))
-
     # The cache
+
+    def _through_l2(
+        self, handler: Handler, client: Client, body: m.Lookup | m.Retrieve, respond: Respond
+    ) -> None:
+        if not self.l2:
+            return handler(client, body, respond)
+
+        def answer() -> None:
+            try:
+                if client.leaving:
+                    raise Error("the session has ended")
+                handler(client, body, respond)
+            except Exception as error:
+                respond(refusal(error))
+
+        self.l2.before_reading(body.namespace, body.keys, answer)
 
     def _lookup(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
         chunks = self.cache.lookup(lookup.namespace, lookup.keys)
@@ -201,7 +227,7 @@ class Service:
         if self._should_wait_for_pool(store):
             return self._early_stores.append((client.session, store, respond))
         lease, unfit = self.cache.reserve(store, client.rank)
-        respond(m.Reserved(self._hold(client, lease), lease.chunks, lease.extents, unfit))
+        respond(m.Reserved(self._hold(client, lease, store), lease.chunks, lease.extents, unfit))
         if unfit:
             log.warning(
                 "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, client.label
@@ -224,11 +250,11 @@ class Service:
         if not lease.entries:
             log.info("retrieved 0 tokens for %r: a miss", client.label)
 
-    def _hold(self, client: Client, lease: Lease) -> int:
+    def _hold(self, client: Client, lease: Lease, store: m.Store | None = None) -> int:
         if not lease.entries:
             return 0
         number = next(self._lease_numbers)
-        client.held[number] = Held(lease, time.monotonic())
+        client.held[number] = Held(lease, time.monotonic(), store)
         return number
 
     def _copy(self, client: Client, copy: m.Copy, respond: Respond) -> None:
@@ -258,11 +284,13 @@ class Service:
     def _commit(self, client: Client, commit: m.Commit, respond: Respond) -> None:
         held = client.idle_lease(commit.lease)
         copied = held.copied or client.route == "mapped"
-        if held.lease.direction is not Direction.STORE or not copied:
+        if not held.store or not copied:
             raise Error(f"lease {commit.lease} is not a store that has been copied")
         chunks = self.cache.commit(client.held.pop(commit.lease).lease)
         respond(m.Done(chunks))
         self.stats.count_transfer(client, held, chunks * held.lease.chunk_tokens)
+        if self.l2:
+            self.l2.committed(held.store, held.lease)
 
     def _release(self, client: Client, release: m.Release, respond: Respond) -> None:
         if release.lease not in client.held:  # a failed copy has ended it already

@@ -1,0 +1,1 @@
+"""What `kvshm bench` measures with. The suite in benchmarks/ builds on the same parts."""

@@ -24,10 +24,10 @@ enum {
 enum { GPUS = 4, MAX_RANGES = 4096, MAX_PUSHES = 16, LEGACY_STREAM = 1, PER_THREAD_FLAG = 2 };
 
 static volatile struct { /* in step with Panel in stand_in.py */
-    int64_t copy_delay_us, hold_copies, lose_copies, allow_pageable;
+    int64_t copy_delay_us, hold_copies, lose_copies, skip_batches, allow_pageable;
     int64_t fail_after, fail_times, fail_code;
     int64_t open_handles, registered_bytes, contexts, streams, events;
-    int64_t batches, largest_batch, single_copies, queued_copies, misuses;
+    int64_t batches, batched_copies, largest_batch, single_copies, queued_copies, misuses;
     char fail_call[48];
 } *panel;
 
@@ -119,6 +119,9 @@ int cuDeviceGetUuid(Uuid *uuid, int device) {
     memset(uuid, 0xa0 + visible[device], sizeof *uuid);
     return uuid->bytes[1] = 0, OK; /* it is not a string */
 }
+
+/* Before 11.4 the call named the parent, which all instances of a MIG GPU share. */
+static int uuid_of_parent(Uuid *uuid, int device) { return memset(uuid, 0xee, sizeof *uuid), known(device); }
 
 int cuDevicePrimaryCtxRetain(Context **context, int device) {
     ENTER; TRY(known(device));
@@ -365,7 +368,8 @@ int cuMemcpyBatchAsync(Address *to, Address *from, size_t *sizes, size_t count, 
     if ((uintptr_t)stream <= LEGACY_STREAM || !count || attribute_count != 1 || starts[0]) return INVALID_VALUE;
     if (attributes->source_order != 1 || attributes->flags > 1) return INVALID_VALUE;
     if ((int64_t)count > panel->largest_batch) panel->largest_batch = count;
-    return panel->batches++, copy(to, from, sizes, count, failed, stream);
+    panel->batches++, panel->batched_copies += count;
+    return panel->skip_batches ? OK : copy(to, from, sizes, count, failed, stream);
 }
 
 static int batch_since_13(Address *to, Address *from, size_t *sizes, size_t count, Attributes *attributes,
@@ -391,6 +395,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t 
     if (version > driver_version()) return INVALID_VALUE;
     for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
         if (!strcmp(name, calls[i].name)) *address = calls[i].address;
+    if (*address == cuDeviceGetUuid && version < 11040) *address = uuid_of_parent;
     if (*address == cuEventRecord && flags == PER_THREAD_FLAG) *address = record_per_thread;
     if (*address == cuMemcpyBatchAsync && version >= 13000) *address = batch_since_13;
     if (*address == cuMemcpyBatchAsync && (version < 12080 || getenv("STAND_IN_CUDA_NULL_BATCH"))) *address = NULL;

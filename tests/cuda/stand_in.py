@@ -14,6 +14,7 @@ _SETTINGS = (
     "copy_delay_us",  # before each batch, or each single copy
     "hold_copies",  # queued copies wait while this is set
     "lose_copies",  # they succeed, and move nothing
+    "skip_batches",  # the call returns at once, for timing its caller
     "allow_pageable",  # as NVIDIA's driver does
     "fail_after",
     "fail_times",
@@ -26,6 +27,7 @@ _COUNTERS = (
     "streams",
     "events",
     "batches",
+    "batched_copies",
     "largest_batch",
     "single_copies",
     "queued_copies",

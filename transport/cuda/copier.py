@@ -5,14 +5,17 @@ import functools
 import os
 from collections.abc import Callable
 
+import numpy as np
+
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.cuda.driver import Device, api, call, check
+from kvshm.transport.cuda.driver import CudaError, Device, api, call, check
 from kvshm.transport.plan import Plan
 
 COPY_VARIABLE = "KVSHM_CUDA_COPY"
 BATCH_PIECES = 2048  # drivers have crashed on batches of tens of thousands
 
 _BATCH_VERSION = 12080  # asking for this form fixes the signature, which 13.0 changed
+_LEGACY_STREAM = 1  # what torch means by 0, which the binding can be set to read as per-thread
 _SOURCE_IN_STREAM_ORDER = 1
 _PREFER_OVERLAP_WITH_COMPUTE = 1  # copy engines, not SMs
 
@@ -41,7 +44,11 @@ class Fence:
         with device.current():
             sleeping = int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
             self._event = call("cuEventCreate", sleeping)
-            call("cuEventRecord", self._event, api().CUstream(stream))
+            try:
+                call("cuEventRecord", self._event, api().CUstream(stream or _LEGACY_STREAM))
+            except CudaError:
+                api().cuEventDestroy(self._event)
+                raise
 
     def wait(self) -> None:
         with self._device.current():
@@ -65,14 +72,14 @@ class CudaCopier:
         """Return, or raise, only when the copies have ended."""
         with self._device.current():
             try:
-                self.submit(plan)
+                self._submit(plan)
                 Fence(self._device, int(self._stream)).wait()
             except BaseException:
                 # Earlier batches may still run, and the caller is about to free their memory.
                 api().cuStreamSynchronize(self._stream)
                 raise
 
-    def submit(self, plan: Plan) -> None:
+    def _submit(self, plan: Plan) -> None:
         if self._batch is None:
             for piece in zip(*(column.tolist() for column in plan), strict=True):
                 call("cuMemcpyAsync", *piece, self._stream)
@@ -80,11 +87,13 @@ class CudaCopier:
         attributes = _Attributes(_SOURCE_IN_STREAM_ORDER, flags=_PREFER_OVERLAP_WITH_COMPUTE)
         first, failed = _SIZE(0), _SIZE(0)
         rest = (ctypes.byref(attributes), ctypes.byref(first), 1, ctypes.byref(failed))
-        columns, pieces = [column.ctypes.data for column in plan], len(plan.sizes)
+        columns, pieces = [np.ascontiguousarray(c, np.int64) for c in plan], len(plan.sizes)
+        addresses = [column.ctypes.data for column in columns]
         for start in range(0, pieces, BATCH_PIECES):
-            arrays = (column + 8 * start for column in columns)
+            arrays = (address + 8 * start for address in addresses)
             count = min(BATCH_PIECES, pieces - start)
-            check("cuMemcpyBatchAsync", self._batch(*arrays, count, *rest, int(self._stream)))
+            status = self._batch(*arrays, count, *rest, int(self._stream))
+            check("cuMemcpyBatchAsync", status, f"if it recurs, set {COPY_VARIABLE}=loop")
 
     def close(self) -> None:
         with self._device.current():

@@ -20,12 +20,11 @@ def api() -> Any:
     try:
         from cuda.bindings import driver
 
-        result = driver.cuInit(0)
+        check("cuInit", driver.cuInit(0)[0])
     except Exception as error:  # without a driver, each release of the binding raises its own kind
         raise CudaError(
             f"no usable CUDA driver ({error}); make the GPU visible (Docker: --gpus all)"
         ) from None
-    check("cuInit", result[0])
     return driver
 
 
@@ -36,12 +35,13 @@ def call(name: str, *arguments: object) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def check(name: str, status: int) -> None:
+def check(name: str, status: int, remedy: str = "") -> None:
     if status:
         from cuda.bindings.driver import CUresult
 
         known = {int(result): result.name for result in CUresult}
-        raise CudaError(f"{name} failed with {known.get(status, f'CUDA error {status}')}")
+        cause = f"{name} failed with {known.get(status, f'CUDA error {status}')}"
+        raise CudaError(f"{cause}; {remedy}" if remedy else cause)
 
 
 def struct_bytes(value: Any, size_bytes: int) -> bytes:
@@ -55,7 +55,13 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.uuid = _uuid(ordinal)
-        self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+        try:
+            self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+        except CudaError as error:
+            raise CudaError(
+                f"{error}; a context needs about 600 MiB free on the GPU (lower vLLM's "
+                "--gpu-memory-utilization) and a compute mode that is not exclusive"
+            ) from None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -90,7 +96,9 @@ def device_with(uuid: bytes) -> Device:
 
 
 def _uuid(ordinal: int) -> bytes:
-    return struct_bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal)), 16)
+    # Under MIG, the plain name in cuda-python 12 gives every instance its parent's UUID.
+    name = "cuDeviceGetUuid_v2" if hasattr(api(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    return struct_bytes(call(name, call("cuDeviceGet", ordinal)), 16)
 
 
 @contextlib.contextmanager

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Iterator
 
 import numpy as np
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.cuda.driver import CudaError, Device, api, call, struct_bytes
+from kvshm.transport.cuda.driver import CudaError, Device, api, call, check, struct_bytes
 from kvshm.transport.messages import MAX_REGIONS, Allocation, CudaExport
 from kvshm.transport.paged import PagedMemory, Regions
 
@@ -24,18 +25,28 @@ _opened_lock = threading.Lock()
 def export_allocation(address: int) -> tuple[int, Allocation]:
     """The base and the handle of the allocation around an address. Needs a current context."""
     capable = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
-    if not call("cuPointerGetAttribute", capable, address):
+    # The query itself fails on VMM addresses that are reserved but have no memory yet.
+    status, exportable = api().cuPointerGetAttribute(capable, address)
+    if status == api().CUresult.CUDA_ERROR_INVALID_VALUE or not (status or exportable):
         raise CudaError(
             "CUDA IPC cannot export this memory, which is mapped through VMM; for the faster route "
             "pass vLLM 0.35 --no-enable-extensible-kv-cache, and turn off sleep mode and "
-            "PyTorch's expandable_segments"
+            "PyTorch's expandable_segments and cudaMallocAsync"
         )
+    check("cuPointerGetAttribute", status)
     base, size_bytes = call("cuMemGetAddressRange", address)
     handle = struct_bytes(call("cuIpcGetMemHandle", base), _HANDLE_BYTES)
     return int(base), Allocation(handle, size_bytes)
 
 
-def export_memory(memory: PagedMemory, device: Device, probe_address: int) -> CudaExport:
+@functools.cache
+def probe_memory(device: Device) -> int:
+    """Apart from the KV, which may be in use. Never freed, as a stopped server may have it open."""
+    with device.current():
+        return int(call("cuMemAlloc", 2 << 20))  # smaller ones would share their mapping
+
+
+def export_memory(memory: PagedMemory, device: Device) -> CudaExport:
     addresses = np.concatenate([group.addresses for group in memory.groups])
     bases, allocations = [], []
     with device.current():
@@ -44,7 +55,7 @@ def export_memory(memory: PagedMemory, device: Device, probe_address: int) -> Cu
             bases.append(base)
             allocations.append(allocation)
             addresses = addresses[addresses >= base + allocation.size_bytes]
-        _, probe = export_allocation(probe_address)
+        _, probe = export_allocation(probe_memory(device))
     tables = []
     for group in memory.groups:
         holder = np.searchsorted(bases, group.addresses, "right") - 1

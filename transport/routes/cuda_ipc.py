@@ -1,7 +1,6 @@
 """`cuda_ipc`: the server opens the worker's KV memory and copies by DMA, to and from pinned L1."""
 
 import contextlib
-import functools
 import secrets
 import threading
 import time
@@ -13,7 +12,7 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.transport.cuda import ipc
 from kvshm.transport.cuda.copier import CudaCopier
-from kvshm.transport.cuda.driver import CudaError, Device, call, device_with
+from kvshm.transport.cuda.driver import CudaError, Device, device_with
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.messages import Copy, CudaExport, Done, Probe, Register
 from kvshm.transport.paged import PagedMemory
@@ -32,10 +31,9 @@ class CudaIpcClient:
     ) -> None:
         self._session = session
         with _probe_lock:
-            probe = _probe_memory(device)
-            export = ipc.export_memory(memory, device, probe)
+            export = ipc.export_memory(memory, device)
             session.call(replace(register, route="cuda_ipc", cuda=export), Done)
-            self._probe(probe, device)
+            self._probe(ipc.probe_memory(device), device)
 
     def copy(
         self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
@@ -111,10 +109,3 @@ class _Scratch(contextlib.ExitStack):
 
     def write(self, address: int) -> None:
         self._copier.copy(pair(Pieces.single(address, _PROBE_BYTES), self._page))
-
-
-@functools.cache
-def _probe_memory(device: Device) -> int:
-    """Apart from the KV, which may be in use. Never freed, as a stopped server may have it open."""
-    with device.current():
-        return int(call("cuMemAlloc", 2 << 20))  # smaller ones would share their mapping

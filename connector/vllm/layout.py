@@ -1,0 +1,41 @@
+"""The KV layout to ask vLLM for. DMA collapses on pieces under 28 KiB, so adjacent layers help."""
+
+import sys
+import traceback
+from typing import Any
+
+from vllm.platforms import current_platform
+
+_SMALLEST_KERNEL_BLOCK = 16
+
+
+def preferred_layout(vllm_config: Any) -> str | None:
+    """vLLM drops a layout that a backend refuses, but stops on the conflicts ruled out here."""
+    if not current_platform.is_cuda() or _may_split_blocks(vllm_config) or _beside_others():
+        return None
+    return "BLHNC"
+
+
+def _may_split_blocks(config: Any) -> bool:
+    """A block with interleaved layers cannot be cut into a kernel's smaller blocks.
+
+    Workers settle the block size, out of this process's sight. It outgrows a kernel's to hold a
+    recurrent state, to even out KV dtypes, or to suit a second backend: an indexer's or a draft's.
+    """
+    model, cache = config.model_config, config.cache_config
+    return bool(
+        not model
+        or model.is_hybrid
+        or model.use_mla
+        or config.speculative_config
+        or cache.kv_cache_dtype_skip_layers
+        or (cache.block_size or 0) > _SMALLEST_KERNEL_BLOCK
+    )
+
+
+def _beside_others() -> bool:
+    """MultiConnector fails if its members differ, and shows each a config that hides the rest."""
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.endswith(".multi_connector") for name in callers)

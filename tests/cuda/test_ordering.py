@@ -1,0 +1,116 @@
+"""Copies wait for the engine's compute, and futures wait for the copies."""
+
+import numpy as np
+import pytest
+
+import kvshm
+from kvshm.connector.link import SILENCE_S
+from kvshm.transport.cuda import copier
+from tests.cuda import stand_in
+from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
+from tests.support.memory import shuffled, tokens_of
+from tests.support.routes import GPU_ROUTES
+from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.cuda
+both_routes = pytest.mark.parametrize("route", GPU_ROUTES)
+COMPUTE_S = 0.3
+TOKENS = tokens_of(0, 256)
+
+
+def assert_still_open(future, seconds):
+    with pytest.raises(TimeoutError):
+        future.result(seconds)
+
+
+@both_routes
+def test_a_store_waits_for_the_compute_that_writes_its_blocks(route, server):
+    kv = route.kv()
+    computed = ~kv.read()
+    with route.client(server, kv) as client:
+        kv.buffer.compute(computed, COMPUTE_S)
+        assert client.store(TOKENS, range(16)).result(WAIT_S) == 256
+        kv.scramble(1)
+        assert client.retrieve(TOKENS, range(16)).result(WAIT_S) == 256
+    assert np.array_equal(kv.contents(range(16)), kv.by_block(computed)[:16])
+
+
+@both_routes
+def test_a_load_waits_for_zeroing_that_was_queued_before_it(route, server):
+    kv = route.kv()
+    contents = kv.contents(range(16))
+    with route.client(server, kv) as client:
+        client.store(TOKENS, range(16)).result(WAIT_S)
+        kv.buffer.compute(np.zeros_like(kv.read()), COMPUTE_S)
+        assert client.retrieve(TOKENS, range(16, 32)).result(WAIT_S) == 256
+    assert np.array_equal(kv.contents(range(16, 32)), contents)
+
+
+@both_routes
+@pytest.mark.stand_in
+def test_nothing_is_done_or_visible_until_its_dma_has_ended(route, server, copying):
+    kv = route.kv()
+    expected = kv.expecting(range(16, 32), kv.contents(range(16)))
+    with route.client(server, kv) as client:
+        for operation, first, cached in ((client.store, 0, 0), (client.retrieve, 16, 256)):
+            copying.hold_copies = 1
+            try:
+                future = operation(TOKENS, range(first, first + 16))
+                wait_until(lambda: copying.queued_copies)
+                assert_still_open(future, 0.2)
+                assert client.lookup(TOKENS) == cached  # which the control loop is free to answer
+            finally:
+                copying.hold_copies = 0
+            assert future.result(WAIT_S) == 256
+    assert np.array_equal(kv.read(), expected)
+
+
+@both_routes
+@pytest.mark.stand_in
+def test_a_load_does_not_queue_behind_a_store(route, server, copying):
+    kv = route.kv()
+    with route.client(server, kv) as client:
+        client.store(TOKENS, range(16)).result(WAIT_S)
+        copying.hold_copies = 1
+        try:
+            futures = client.store(tokens_of(1, 256), range(16)), client.retrieve(TOKENS, range(16))
+            wait_until(lambda: copying.queued_copies == 2)
+            assert copying.streams == 2
+        finally:
+            copying.hold_copies = 0
+        assert [future.result(WAIT_S) for future in futures] == [256, 256]
+
+
+@both_routes
+@pytest.mark.stand_in
+def test_batches_are_bounded_and_leave_no_event_or_context_behind(route, server, copying):
+    kv = route.kv(order="LHNBC", layers=8, width=8)  # 256 pieces a block
+    with route.client(server, kv) as client:
+        assert_round_trip(client, kv)
+        assert copying.largest_batch == copier.BATCH_PIECES < 32 * 256
+        assert (copying.events, stand_in.panel().events) == (0, 0)
+    assert stand_in.library().stand_in_thread_state() == 0
+    wait_until(lambda: (copying.streams, stand_in.panel().registered_bytes) == (0, 0))
+
+
+@pytest.mark.stand_in
+def test_a_load_stays_open_while_a_stopped_server_could_still_write(server):
+    kv, panel = CUDA_IPC.kv(), stand_in.panel(server.process.pid)
+    with CUDA_IPC.client(server, kv) as client:
+        client.store(TOKENS, range(16)).result(WAIT_S)
+        panel.hold_copies = 1
+        try:
+            load = client.retrieve(TOKENS, shuffled(kv, 1, 16))
+            wait_until(lambda: panel.queued_copies)
+            server.pause()
+            assert_still_open(load, SILENCE_S + 1)  # past the point where the session is given up
+            server.resume()
+            assert_still_open(load, 0.5)  # it answers now, but its DMA is still queued
+        finally:
+            panel.hold_copies = 0
+            server.resume()
+        error = load.exception(WAIT_S)
+        assert panel.queued_copies == 0
+        assert isinstance(error, kvshm.Error) or load.result() == 256
+        wait_until(lambda: client.lookup(TOKENS))
+        assert_round_trip(client, kv, seed=1)

@@ -1,0 +1,77 @@
+"""Checks of the connector's GPU hooks against vLLM's own code, run once for each release."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import vllm
+from vllm.config import CacheConfig, KVTransferConfig
+from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+
+from kvshm.connector.vllm import layout, plugin
+from kvshm.connector.vllm.connector import KVShmConnector
+
+plugin.register()
+OURS = {"kv_connector": "KVShmConnector", "kv_role": "kv_both"}
+EVERY_LAYOUT = ["LBNHC", "LBHNC", "BLNHC", "BLHNC", "BHLNC", "LHBNC"]
+since_0_35 = pytest.mark.skipif(vllm.__version_tuple__ < (0, 35), reason="a hook of vLLM 0.35")
+
+
+def transfer(transport):
+    return KVTransferConfig(**OURS, kv_connector_extra_config={"kvshm.transport": transport})
+
+
+def resolved(supported=EVERY_LAYOUT, cuda=True, connector=None, model=(), cache=(), draft=None):
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(**{"is_hybrid": False, "use_mla": False, **dict(model)}),
+        cache_config=CacheConfig(**dict(cache)),
+        attention_config=SimpleNamespace(hisparse_config=None),
+        speculative_config=draft,
+        kv_transfer_config=connector or transfer("auto"),
+    )
+    with mock.patch.object(layout, "current_platform", SimpleNamespace(is_cuda=lambda: cuda)):
+        return resolve_kv_cache_layout(config, [supported]).name
+
+
+def test_a_gpu_engine_keeps_a_blocks_layers_adjacent():
+    assert resolved() == "BLHNC"
+    assert resolved(cuda=False) == "LBNHC"
+
+
+def test_a_backend_that_refuses_the_layout_has_its_way():
+    assert resolved(["LBHNC"]) == "LBHNC"
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"model": {"is_hybrid": True}},
+        {"model": {"use_mla": True}},
+        {"cache": {"block_size": 48}},
+        {"cache": {"kv_cache_dtype_skip_layers": ["0"]}},
+        {"draft": object()},
+    ],
+)
+def test_no_layout_is_asked_for_where_a_kernel_may_split_a_block(engine):
+    assert resolved(**engine) == "LBNHC"
+
+
+def test_another_connectors_layout_does_not_stop_the_engine():
+    members = [OURS, {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}]
+    both = KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"connectors": members},
+    )
+    assert resolved(connector=both) == "LBHNC"
+
+
+@since_0_35
+def test_vllm_is_told_to_allocate_exportable_memory_unless_the_ring_is_named():
+    access = {name: transfer(name).kv_cache_access().name for name in ("auto", "cuda_ipc", "ring")}
+    assert access == {"auto": "LEGACY_IPC", "cuda_ipc": "LEGACY_IPC", "ring": "IN_PROCESS"}
+
+
+def test_only_a_named_cuda_ipc_refuses_sleep_mode():
+    names = ("auto", "cuda_ipc", "ring")
+    assert [KVShmConnector.supports_sleep_mode(transfer(n)) for n in names] == [True, False, True]

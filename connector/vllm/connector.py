@@ -14,12 +14,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.platforms import current_platform
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvshm.connector import attach
 from kvshm.connector.link import Link
 from kvshm.connector.tensors import PagedTensors
+from kvshm.connector.vllm.layout import preferred_layout
 from kvshm.connector.vllm.metadata import Jobs, Progress
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
@@ -73,11 +73,7 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """Keep a block's layers adjacent: DMA collapses on pieces under 28 KiB."""
-        model = vllm_config.model_config
-        # vLLM fails at start if it must split such blocks for a kernel, as it does for large ones.
-        may_split = not model or model.is_hybrid or (vllm_config.cache_config.block_size or 0) > 64
-        return "BLHNC" if current_platform.is_cuda() and not may_split else None
+        return preferred_layout(vllm_config)
 
     # The scheduler
 
@@ -173,7 +169,7 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role != KVConnectorRole.SCHEDULER:
-            return self._worker.stats.take() if hasattr(self._worker, "stats") else None
+            return self._worker.stats.take()
         self._scheduler_stats.connection(bool(self._scheduler_link and self._scheduler_link.peek()))
         return self._scheduler_stats.take()
 

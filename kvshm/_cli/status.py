@@ -65,6 +65,11 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     totals = (f"{report[f'{w}_chunks_total']:,} {w}" for w in ("stored", "evicted", "refused"))
     yield "Since start", ", ".join(totals)
     yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
+    if "l2_healthy" in report:
+        counts = ("written", "fetched", "dropped")
+        moved = ", ".join(f"{report[f'l2_{w}_chunks_total']:,} {w}" for w in counts)
+        health = "healthy" if report["l2_healthy"] else "failing (see the server's log)"
+        yield "L2", f"{health}; chunks: {moved}"
     yield "Clients", str(report["clients"])
 
 

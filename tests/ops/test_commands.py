@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from importlib.metadata import version
@@ -31,14 +30,6 @@ def findings(result):
     assert "Traceback" not in result.stderr
     rows = (re.split(r"\s{2,}", line, maxsplit=2) for line in result.stdout.splitlines())
     return {subject: f"{verdict}: {detail}" for verdict, subject, detail in rows}
-
-
-@pytest.fixture
-def nobody():
-    """A port that stays ours, where nothing listens."""
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{unheard.getsockname()[1]}"
 
 
 def test_version_is_that_of_the_package():

@@ -1,23 +1,12 @@
 """Everything that differs between the supported vLLM releases."""
 
-import re
 from typing import Any
 
 import vllm
 
-from kvshm.shm_layout.errors import Error
+from kvshm.connector.vllm.releases import check_version
 
-OLDEST, NEWEST = (0, 32), (0, 35)
-
-
-def check_version(version: str = vllm.__version__) -> None:
-    found = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-    if not OLDEST <= found <= NEWEST:
-        span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
-        raise Error(f"kvshm supports vLLM {span}, and this is {version}; install one of those")
-
-
-check_version()  # at import, ahead of the imports that another release would fail on
+check_version(vllm.__version__)  # ahead of the imports that another release would fail on
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
@@ -28,6 +17,13 @@ def layer_specs(group: Any) -> dict[str, Any]:
     if by_layer is None:
         return dict.fromkeys(group.layer_names, spec)
     return {name: by_layer[name] for name in group.layer_names if name in by_layer}
+
+
+def longest_request_blocks(config: Any, group: Any) -> int:
+    if hasattr(group, "max_allocated_blocks_per_request"):  # 0.35
+        return int(group.max_allocated_blocks_per_request(config))
+    spec = group.kv_cache_spec
+    return int(-(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes))
 
 
 def replays_prefix(group: Any) -> bool:

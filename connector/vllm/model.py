@@ -32,9 +32,16 @@ class Model:
         self.recurrent = any(group.recurrent for group in self.groups)
         if self.recurrent and config.speculative_config:
             raise Error("recurrent state is not cached together with speculative decoding")
+        if self.recurrent and not kv_cache_config.has_mamba_layers:
+            # It then ends no step at a block's edge, yet hands off states as if it had.
+            raise Error("vLLM's scheduler overlooks recurrent state that the first stage lacks")
         self.block_tokens = math.lcm(*(group.block_tokens for group in self.groups))
         self.hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
         self.ranks: int = config.parallel_config.world_size
+        self.longest_request_blocks = sum(
+            compat.longest_request_blocks(config, group)
+            for group in kv_cache_config.kv_cache_groups
+        )
         # vLLM recomputes the last token of a full hit, which needs one more token of the past.
         self.allows_full_hit = all(group.reach_tokens is None for group in self.groups)
         specs = [compat.layer_specs(group) for group in kv_cache_config.kv_cache_groups]
@@ -67,10 +74,12 @@ class Model:
         identity = digest("vllm", self._identity, [shard.signature for shard in shards])
         return Namespace(identity, chunk_tokens, tuple(groups))
 
-    def positions(self, namespace: Namespace, number: int, chunk: int) -> range:
-        """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
-        end = (chunk + 1) * namespace.chunk_tokens // self.groups[number].block_tokens
-        return range(end - namespace.groups[number].entry_blocks, end)
+    def hit_blocks(self, tokens: int) -> int:
+        """How many blocks a load of so many tokens fills."""
+        return sum(
+            math.ceil(min(tokens, group.reach_tokens or tokens) / group.block_tokens)
+            for group in self.groups
+        )
 
 
 def _check_engine(config: Any, kv_cache_config: Any) -> None:

@@ -6,25 +6,25 @@ stores the chunks that it completes. Every job holds its blocks until all ranks 
 """
 
 import logging
-import math
 import secrets
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
-from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from kvshm.connector.link import Link
 from kvshm.connector.lookups import Answer, Lookups
 from kvshm.connector.vllm import compat
+from kvshm.connector.vllm.blocks import Blocks
 from kvshm.connector.vllm.holds import Holds
 from kvshm.connector.vllm.identity import Adapters, digest
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Shard, StoreJob
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.settings import RequestOptions, Settings
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Lookup, Namespace, Retrieve, Store
+from kvshm.transport.messages import Lookup, Namespace, Retrieve, Store
 from kvshm.transport.plan import Direction
 
 log = logging.getLogger(__name__)
@@ -40,14 +40,13 @@ class _Tracked:
     adapter: str | None
     may_load: bool
     may_store: bool
-    max_store_tokens: float
-    namespace: Namespace | None = None  # that of the fields below
-    engine_namespace: Namespace | None = None  # that which `namespace` was made from
+    max_store_tokens: int
+    engine_namespace: Namespace | None = None  # the fields below hold only within it
+    blocks: Blocks | None = None
     answer: Answer | None = None
     known_chunks: int | None = None  # the last answer that came
     stored_chunks: int = 0
-    local_tokens: int = 0
-    offer: Retrieve | None = None
+    offer: tuple[int, int] | None = None  # the tokens of the local hit, and the chunks of ours
     spans_reset: bool = False  # some of its KV is from before a reset
 
 
@@ -66,14 +65,14 @@ class SchedulerSide:
         self._generation = b""
         self._namespace: Namespace | None = None
         self._namespace_inputs: object = None
-        longest = self._blocks_for(config.model_config.max_model_len)
-        self._load_budget_blocks = pool.num_gpu_blocks - 1 - longest
+        self._load_budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
+        self._loads_are_stuck: bool | None = None  # found out at most once a step
 
     def on_new_request(self, request: Any) -> None:
         if tracked := self._track(request):
             self._tracked[request.request_id] = tracked
-            if tracked.may_load and self._follow_namespace(tracked):
-                self._send_lookup(tracked)
+            if tracked.may_load and (blocks := self._follow_namespace(tracked)):
+                self._send_lookup(tracked, blocks)
 
     def get_num_new_matched_tokens(
         self, request: Any, local_tokens: int
@@ -81,26 +80,24 @@ class SchedulerSide:
         if not (tracked := self._tracked.get(request.request_id)):
             return _MISS
         tracked.spans_reset, tracked.offer = False, None  # it starts from nothing
-        if not tracked.may_load:
-            return _MISS
         if self._shards is None and self._link.peek():
-            return _ASK_AGAIN  # the workers describe their shards in this step
-        if not (namespace := self._follow_namespace(tracked)):
+            return (
+                _ASK_AGAIN  # the workers describe their shards in this step; stores need them too
+            )
+        if not tracked.may_load or not (blocks := self._follow_namespace(tracked)):
             return _MISS
-        if self._max_hit_chunks(request, namespace) * namespace.chunk_tokens <= local_tokens:
+        if self._max_hit_chunks(request, blocks) * blocks.chunk_tokens <= local_tokens:
             return _MISS
-        if (chunks := self._found_chunks(tracked)) is None:
+        if (chunks := self._found_chunks(tracked, blocks)) is None:
             return _ASK_AGAIN
-        hit_tokens = chunks * namespace.chunk_tokens
-        if hit_tokens <= local_tokens:
+        if (tokens := chunks * blocks.chunk_tokens - local_tokens) <= 0:
             return _MISS
-        # Should the server stall, the held destinations must leave room to recompute a request.
-        needed = self._blocks_for(hit_tokens - local_tokens)
-        if self._holds.load_blocks and self._holds.load_blocks + needed > self._load_budget_blocks:
-            return _MISS if self._holds.has_orphaned(Direction.LOAD) else _ASK_AGAIN
-        tracked.local_tokens = local_tokens
-        tracked.offer = Retrieve(namespace, self._keys(request, namespace, chunks), [])
-        return hit_tokens - local_tokens, True
+        if not self._has_room_to_load(tokens):
+            if self._loads_are_stuck is None:
+                self._loads_are_stuck = self._holds.has_orphaned(Direction.LOAD)
+            return _MISS if self._loads_are_stuck else _ASK_AGAIN
+        tracked.offer = local_tokens, chunks
+        return tokens, True
 
     def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
@@ -115,15 +112,13 @@ class SchedulerSide:
 
     def build_connector_meta(self, output: Any) -> Jobs:
         jobs = Jobs(loads=self._loads, wants_shards=self._shards is None)
-        self._loads = []
+        self._loads, self._loads_are_stuck = [], None
         self._lookups.end_step()
         state = output.kv_connector_block_state
-        for request_id in output.num_scheduled_tokens | state.boundary_state_offloads:
+        for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._tracked.get(request_id)
-            if tracked and tracked.may_store and not tracked.spans_reset:
-                scheduled = output.num_scheduled_tokens.get(request_id, 0)
-                if job := self._plan_store(tracked, scheduled, state):
-                    jobs.stores.append(job)
+            if tracked and (job := self._plan_store(tracked, scheduled, state)):
+                jobs.stores.append(job)
         return jobs
 
     def update_connector_output(self, output: Any) -> None:
@@ -178,7 +173,7 @@ class SchedulerSide:
         role = self._config.kv_transfer_config.kv_role
         may_load = not (role == "kv_producer" or options.skip_load or compat.skips_reading(request))
         may_store = not (role == "kv_consumer" or options.skip_save)
-        limit = math.inf if options.max_offload_tokens is None else options.max_offload_tokens
+        limit = sys.maxsize if options.max_offload_tokens is None else options.max_offload_tokens
         if not self._settings.save_decode_cache:
             limit = min(limit, request.num_prompt_tokens)
         return _Tracked(request, adapter, may_load, may_store, limit)
@@ -197,137 +192,86 @@ class SchedulerSide:
                 log.error("kvshm: this engine runs uncached: %s", error)
         return self._namespace
 
-    def _follow_namespace(self, tracked: _Tracked) -> Namespace | None:
+    def _follow_namespace(self, tracked: _Tracked) -> Blocks | None:
         if not (namespace := self._engine_namespace()):
             return None
         if tracked.engine_namespace is not namespace:
             tracked.engine_namespace = namespace
-            tracked.namespace = _within(namespace, tracked.adapter)
+            tracked.blocks = Blocks(self._model, self._pool, _within(namespace, tracked.adapter))
             tracked.answer, tracked.known_chunks, tracked.stored_chunks = None, None, 0
-        return tracked.namespace
+        return tracked.blocks
 
-    def _keys(self, request: Any, namespace: Namespace, chunks: int) -> bytes:
-        step = namespace.chunk_tokens // self._model.hash_tokens
-        return b"".join(
-            [h[:KEY_BYTES] for h in request.block_hashes[step - 1 : chunks * step : step]]
-        )
+    def _max_hit_chunks(self, request: Any, blocks: Blocks) -> int:
+        return blocks.keyed_chunks(request, request.num_tokens - (not self._model.allows_full_hit))
 
-    def _hashed_chunks(self, request: Any, namespace: Namespace) -> int:
-        tokens = len(request.block_hashes) * self._model.hash_tokens
-        return min(tokens // namespace.chunk_tokens, MAX_CHUNKS)
-
-    def _max_hit_chunks(self, request: Any, namespace: Namespace) -> int:
-        tokens: int = request.num_tokens - (not self._model.allows_full_hit)
-        return min(tokens // namespace.chunk_tokens, self._hashed_chunks(request, namespace))
-
-    def _send_lookup(self, tracked: _Tracked) -> None:
-        namespace = tracked.namespace
-        assert namespace
-        if chunks := self._max_hit_chunks(tracked.request, namespace):
-            keys = self._keys(tracked.request, namespace, chunks)
+    def _send_lookup(self, tracked: _Tracked, blocks: Blocks) -> None:
+        if chunks := self._max_hit_chunks(tracked.request, blocks):
+            keys = blocks.keys(tracked.request, chunks)
             repeated = tracked.known_chunks is not None
-            tracked.answer = self._lookups.send(Lookup(namespace, keys, repeated))
+            tracked.answer = self._lookups.send(Lookup(blocks.namespace, keys, repeated))
 
-    def _found_chunks(self, tracked: _Tracked) -> int | None:
+    def _found_chunks(self, tracked: _Tracked, blocks: Blocks) -> int | None:
         answer = tracked.answer
         if answer and (chunks := self._lookups.wait(answer)) is not None:
             tracked.known_chunks = chunks
             if time.monotonic() > answer.sent_at + _STALE_S:
                 answer = None
         if not answer and self._lookups.has_budget():
-            self._send_lookup(tracked)
+            self._send_lookup(tracked, blocks)
             if tracked.answer and (chunks := self._lookups.wait(tracked.answer)) is not None:
                 tracked.known_chunks = chunks
         return tracked.known_chunks
 
-    def _blocks_for(self, tokens: int) -> int:
-        return sum(
-            math.ceil(min(tokens, group.reach_tokens or tokens) / group.block_tokens)
-            for group in self._model.groups
-        )
+    def _has_room_to_load(self, tokens: int) -> bool:
+        """Should the server stall, the held destinations must leave room to recompute a request.
+
+        One load may always run, or a pool sized for a single longest request would never hit.
+        """
+        held = self._holds.load_blocks
+        return not held or held + self._model.hit_blocks(tokens) <= self._load_budget_blocks
 
     def _plan_load(
         self, tracked: _Tracked, tables: Any, external_tokens: int
     ) -> tuple[Retrieve, list[list[int]]] | None:
-        """None unless the load would fill every block that vLLM will take as computed."""
-        offer, tracked.offer = tracked.offer, None
-        if not offer:
+        """None if vLLM has allocated for something other than the hit that it was offered."""
+        offer, blocks, tracked.offer = tracked.offer, tracked.blocks, None
+        if not offer or not blocks:
             return None
-        namespace, chunks = offer.namespace, len(offer.keys) // KEY_BYTES
-        hit_tokens = chunks * namespace.chunk_tokens
-        if tracked.local_tokens + external_tokens != hit_tokens:
+        local_tokens, chunks = offer
+        if local_tokens + external_tokens != chunks * blocks.chunk_tokens:
             return None
-        skips, block_ids = [], []
-        for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True)):
-            # Blocks of the local hit are shared with other requests, and are left alone.
-            span = range(
-                tracked.local_tokens // group.block_tokens, hit_tokens // group.block_tokens
-            )
-            wanted = [position for position in span if not table[position].is_null]
-            needed = namespace.groups[number].needed_chunks(chunks)
-            cached = [
-                p for chunk in needed for p in self._model.positions(namespace, number, chunk)
-            ]
-            skip = len(cached) - len(wanted)
-            if not wanted or skip < 0 or cached[skip:] != wanted:
-                return None
-            skips.append(skip)
-            block_ids.append([table[position].block_id for position in wanted])
+        if not (destinations := blocks.destinations(tables, local_tokens, chunks)):
+            return None
+        skips, block_ids = destinations
         tracked.stored_chunks = chunks
-        return replace(offer, skip_blocks=skips), block_ids
+        return Retrieve(blocks.namespace, blocks.keys(tracked.request, chunks), skips), block_ids
 
     def _plan_store(self, tracked: _Tracked, scheduled_tokens: int, state: Any) -> StoreJob | None:
+        if not tracked.may_store or tracked.spans_reset:
+            return None
+        if not (blocks := self._follow_namespace(tracked)):
+            return None
         request = tracked.request
-        if not (namespace := self._follow_namespace(tracked)):
-            return None
-        # Under async scheduling the counters run ahead of the known tokens; hashes do not.
         tokens = min(request.num_computed_tokens + scheduled_tokens, tracked.max_store_tokens)
-        end = min(int(tokens) // namespace.chunk_tokens, self._hashed_chunks(request, namespace))
+        fresh = range(tracked.stored_chunks, blocks.keyed_chunks(request, tokens))
         states = state.boundary_state_offloads.get(request.request_id, ())
-        if not scheduled_tokens or (end <= tracked.stored_chunks and not states):
+        if not fresh and not states:
             return None
-        fresh = range(tracked.stored_chunks, end)
-        tracked.stored_chunks = max(end, tracked.stored_chunks)
-        offers = [
-            self._states_on_offer(request, namespace, number, states, end)
-            if self._model.groups[number].recurrent
-            else self._blocks_on_offer(namespace, number, table, fresh)
-            for number, table in enumerate(state.get_block_ids(request.request_id))
-        ]
+        tracked.stored_chunks = max(fresh.stop, tracked.stored_chunks)
+        offers = blocks.sources(request, state.get_block_ids(request.request_id), states, fresh)
         if not any(offers):
             return None
-        chunks = [sorted(offer) for offer in offers]
-        block_ids = [[b for chunk in sorted(offer) for b in offer[chunk]] for offer in offers]
-        keys = self._keys(request, namespace, end)
-        save_decode = self._settings.save_decode_cache
-        store = Store(namespace, keys, chunks, request.num_prompt_tokens, save_decode)
+        if tracked.adapter and self._adapters.identify(request.lora_request) != tracked.adapter:
+            return None  # its files have changed since the request arrived
+        block_ids = [[block for ids in offer.values() for block in ids] for offer in offers]
+        store = Store(
+            blocks.namespace,
+            blocks.keys(request, fresh.stop),
+            [list(offer) for offer in offers],
+            request.num_prompt_tokens,
+            self._settings.save_decode_cache,
+        )
         return StoreJob(self._holds.take(Direction.STORE, block_ids), store, block_ids)
-
-    def _blocks_on_offer(
-        self, namespace: Namespace, number: int, table: list[int], chunks: range
-    ) -> dict[int, list[int]]:
-        offer = {}
-        for chunk in chunks:
-            positions = self._model.positions(namespace, number, chunk)
-            block_ids = table[positions.start : positions.stop]
-            if self._pool.null_block.block_id not in block_ids:  # else it has left the window
-                offer[chunk] = block_ids
-        return offer
-
-    def _states_on_offer(
-        self, request: Any, namespace: Namespace, number: int, states: Any, end: int
-    ) -> dict[int, list[int]]:
-        """Recurrent states come from vLLM's hand-offs: its table for them is not positional."""
-        offer = {}
-        for group_number, block_id, boundary_tokens in states:
-            chunks, rest = divmod(boundary_tokens, namespace.chunk_tokens)
-            if group_number == number and not rest and 0 < chunks <= end:
-                # The block may have been given to something else since it was handed off.
-                held = self._pool.blocks[block_id].block_hash
-                expected = request.block_hashes[boundary_tokens // self._model.hash_tokens - 1]
-                if held is not None and get_block_hash(held) == expected:
-                    offer[chunks - 1] = [block_id]
-        return offer
 
 
 def _within(namespace: Namespace, part: bytes | str | None) -> Namespace:

@@ -23,6 +23,7 @@ from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.identity import digest
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Shard, StoreJob
 from kvshm.connector.vllm.settings import Settings
+from kvshm.connector.vllm.stats import Recorder
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.plan import Direction, Ints
 
@@ -47,6 +48,7 @@ class WorkerSide:
     ) -> None:
         self._config, self._kv_cache_config, self._settings = config, kv_cache_config, settings
         self._open_link = open_link
+        self.stats = Recorder(counts_tokens=config.parallel_config.rank == 0)
         self._shard = Shard(problem="vLLM gave the connector no KV tensors")
         self._tensors: tensors.PagedTensors | None = None
         self._link: Link | None = None
@@ -119,6 +121,11 @@ class WorkerSide:
                 Transfers.abandon(transfer)
             done = transfer.done()
             succeeded = done and self._check_outcome(running)
+            if running.request_id is not None or running.direction is Direction.STORE:
+                tokens = transfer.result() if succeeded else None
+                self.stats.transfer(
+                    running.direction, tokens, time.monotonic() - running.started_at
+                )
             if running.request_id is not None:
                 results.finished_recving.add(running.request_id)
                 if not succeeded:

@@ -1,0 +1,90 @@
+"""From a request's hashes and block tables to the keys and blocks of its loads and stores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import get_block_hash
+
+from kvshm.connector.vllm.model import Model
+from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Namespace
+
+Offer = dict[int, list[int]]  # a group's block ids, by chunk
+
+
+class Blocks:
+    """For one namespace. It keeps nothing of a request, whose hashes and tables vLLM may change."""
+
+    def __init__(self, model: Model, pool: Any, namespace: Namespace) -> None:
+        self.namespace, self.chunk_tokens = namespace, namespace.chunk_tokens
+        self._model, self._pool = model, pool
+        self._hashes_per_chunk = namespace.chunk_tokens // model.hash_tokens
+
+    def keys(self, request: Any, chunks: int) -> bytes:
+        step = self._hashes_per_chunk
+        hashes = request.block_hashes[step - 1 : chunks * step : step]
+        return b"".join([block_hash[:KEY_BYTES] for block_hash in hashes])
+
+    def keyed_chunks(self, request: Any, tokens: int) -> int:
+        """Under async scheduling token counts run ahead of the known tokens; hashes do not."""
+        hashed = len(request.block_hashes) // self._hashes_per_chunk
+        return min(tokens // self.chunk_tokens, hashed, MAX_CHUNKS)
+
+    def destinations(
+        self, tables: Any, local_tokens: int, chunks: int
+    ) -> tuple[list[int], list[list[int]]] | None:
+        """By group: how many of a hit's blocks to skip, and where the others go.
+
+        None unless that would fill every block that vLLM will take as computed.
+        """
+        skips, block_ids = [], []
+        for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True)):
+            # Blocks of the local hit are shared with other requests, and are left alone.
+            first = local_tokens // group.block_tokens
+            span = range(first, chunks * self.chunk_tokens // group.block_tokens)
+            wanted = [position for position in span if not table[position].is_null]
+            needed = self.namespace.groups[number].needed_chunks(chunks)
+            cached = [position for chunk in needed for position in self._positions(number, chunk)]
+            skip = len(cached) - len(wanted)
+            if not wanted or skip < 0 or cached[skip:] != wanted:
+                return None
+            skips.append(skip)
+            block_ids.append([table[position].block_id for position in wanted])
+        return skips, block_ids
+
+    def sources(
+        self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
+    ) -> list[Offer]:
+        """By group: the blocks of `chunks`, or each recurrent state up to their end."""
+        return [
+            self._handed_off(request, number, states, chunks.stop)
+            if group.recurrent
+            else self._in_table(number, table, chunks)
+            for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True))
+        ]
+
+    def _positions(self, number: int, chunk: int) -> range:
+        """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
+        end = (chunk + 1) * self.chunk_tokens // self._model.groups[number].block_tokens
+        return range(end - self.namespace.groups[number].entry_blocks, end)
+
+    def _in_table(self, number: int, table: list[int], chunks: range) -> Offer:
+        offer = {}
+        for chunk in chunks:
+            positions = self._positions(number, chunk)
+            block_ids = table[positions.start : positions.stop]
+            if self._pool.null_block.block_id not in block_ids:  # else it has left the window
+                offer[chunk] = block_ids
+        return offer
+
+    def _handed_off(self, request: Any, number: int, states: Any, end: int) -> Offer:
+        """Recurrent states come from vLLM's hand-offs: its table for them is not positional."""
+        offer = {}
+        for group_number, block_id, boundary_tokens in states:
+            chunks, rest = divmod(boundary_tokens, self.chunk_tokens)
+            if group_number == number and not rest and 0 < chunks <= end:
+                # The block may have been given to something else since it was handed off.
+                held = self._pool.blocks[block_id].block_hash
+                expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
+                if held is not None and get_block_hash(held) == expected:
+                    offer[chunks - 1] = [block_id]
+        return dict(sorted(offer.items()))

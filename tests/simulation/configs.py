@@ -1,0 +1,212 @@
+"""vLLM's own configuration objects, cache groups, tensors and scheduler, without any weights."""
+
+import atexit
+import copy
+import functools
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+import torch
+import vllm.config as c
+from vllm import SamplingParams
+from vllm.platforms import current_platform
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.utils import allocate_kv_cache
+
+IS_0_32 = hasattr(specs, "FullAttentionSpec")
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 4096,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 1 << 17,
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str = "full"  # or sliding, chunked, mla, recurrent
+    block_tokens: int = 4
+    window: int = 0
+    heads: int = 1
+    head_size: int = 1
+    dtype: torch.dtype = torch.float32
+    padded_bytes: int | None = None
+
+
+@functools.cache
+def _base_config():
+    folder = Path(tempfile.mkdtemp(prefix="kvshm-model-"))
+    atexit.register(shutil.rmtree, folder)
+    (folder / "config.json").write_text(json.dumps(_LLAMA))
+    (folder / "pytorch_model.bin").write_bytes(b"never read")
+    # On 0.35 it demands Triton, and on both it turns async scheduling off.
+    type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+    config = c.VllmConfig(
+        model_config=c.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True),
+        device_config=c.DeviceConfig("cpu"),
+        kv_transfer_config=c.KVTransferConfig(
+            kv_connector="KVShmConnector",
+            kv_connector_module_path="kvshm.connector.vllm.connector",
+            kv_role="kv_both",
+        ),
+    )
+    if IS_0_32:
+        managers.register_all_kvcache_specs(config)
+    kv_cache_utils.init_none_hash(sha256)
+    return config
+
+
+@functools.cache
+def ngram():
+    return c.SpeculativeConfig(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2)
+
+
+def changed(config, **sections):
+    """A copy with some fields of some sections set. Building one afresh takes far longer."""
+    config = copy.copy(config)
+    for name, fields in sections.items():
+        if isinstance(fields, dict):
+            section = copy.copy(getattr(config, name))
+            for field, value in fields.items():
+                assert hasattr(section, field), field
+                setattr(section, field, value)
+            fields = section
+        setattr(config, name, fields)
+    return config
+
+
+def make_config(
+    *,
+    max_tokens=96,
+    step_tokens=96,
+    max_requests=8,
+    prefix_caching=False,
+    async_scheduling=False,
+    tensor_ranks=1,
+    pipeline_ranks=1,
+    role="kv_both",
+    settings=None,
+    layout="LBHNC",
+):
+    return changed(
+        _base_config(),
+        model_config={"max_model_len": max_tokens},
+        cache_config={"enable_prefix_caching": prefix_caching, "kv_cache_layout": layout}
+        | ({"mamba_cache_mode": "align" if prefix_caching else "none"} if IS_0_32 else {}),
+        scheduler_config={
+            "max_num_batched_tokens": step_tokens,
+            "max_num_scheduled_tokens": step_tokens,
+            "max_num_seqs": max_requests,
+            "enable_chunked_prefill": True,
+            "async_scheduling": async_scheduling,
+            "disable_hybrid_kv_cache_manager": False,
+        },
+        parallel_config={
+            "tensor_parallel_size": tensor_ranks,
+            "pipeline_parallel_size": pipeline_ranks,
+            "world_size": tensor_ranks * pipeline_ranks,
+        },
+        kv_transfer_config={"kv_role": role, "kv_connector_extra_config": settings or {}},
+    )
+
+
+def _describe(layer, config):
+    common = {"block_size": layer.block_tokens, "page_size_padded": layer.padded_bytes}
+    if layer.kind == "recurrent":
+        state = common | {"shapes": ((2 * layer.head_size,),), "dtypes": (layer.dtype,)}
+        if IS_0_32:
+            return specs.MambaSpec(**state, mamba_cache_mode=config.cache_config.mamba_cache_mode)
+        caching = config.cache_config.enable_prefix_caching
+        spec = specs.MambaSpec(**state)
+        return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    page = common | {"num_kv_heads": layer.heads, "head_size": layer.head_size}
+    page["dtype"] = layer.dtype
+    name, window = {
+        "sliding": ("SlidingWindow", {"sliding_window": layer.window}),
+        "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": layer.window}),
+    }.get(layer.kind, ("FullAttention", {}))
+    if IS_0_32:
+        name = "MLAAttention" if layer.kind == "mla" else name
+        return getattr(specs, f"{name}Spec")(**page, **window)
+    spec = (specs.MLAAttentionSpec if layer.kind == "mla" else specs.AttentionSpec)(**page)
+    return getattr(managers, f"{name}Manager").layer_config(spec, **window)
+
+
+def plan_caches(config, layers_by_rank, spare_blocks):
+    """Each rank's cache configuration, with room for one longest request and `spare_blocks`."""
+    described = [
+        {name: _describe(layer, config) for name, layer in layers.items()}
+        for layers in layers_by_rank
+    ]
+    cache = config.cache_config
+    cache.block_size = min(x.block_tokens for layers in layers_by_rank for x in layers.values())
+
+    def plan(blocks):
+        cache.num_gpu_blocks = cache.num_gpu_blocks_override = blocks
+        memory = [1 << 40] * len(described)
+        if IS_0_32:
+            return kv_cache_utils.get_kv_cache_configs(config, described, memory)
+        from vllm.v1.core import kv_cache_planning as planning
+
+        groups = planning.get_global_kv_cache_groups(config, described)
+        return planning.get_kv_cache_configs(config, described, memory, groups)
+
+    return plan(1 + longest_request_blocks(config, plan(1 << 20)[0]) + spare_blocks)
+
+
+def longest_request_blocks(config, cache_config):
+    groups = cache_config.kv_cache_groups
+    if not IS_0_32:
+        return sum(group.max_allocated_blocks_per_request(config) for group in groups)
+    kinds = [group.kv_cache_spec for group in groups]
+    return sum(-(-kind.max_memory_usage_bytes(config) // kind.page_size_bytes) for kind in kinds)
+
+
+def allocate(config, cache_config, kernel_block_tokens=None):
+    layout = config.cache_config.get_resolved_kv_cache_layout()
+    kernel = kernel_block_tokens and [kernel_block_tokens] * len(cache_config.kv_cache_groups)
+    return allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel)
+
+
+def make_scheduler(config, cache_configs):
+    cache_config = kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs)
+    sizes = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
+    cache_config.hash_block_size = sizes[1]
+    cache_config.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+        cache_config, config, *sizes
+    )
+    kind = AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
+    return kind(config, cache_config, _structured_outputs(), *sizes)
+
+
+@functools.cache
+def _structured_outputs():
+    return StructuredOutputManager(_base_config())
+
+
+def make_request(scheduler, name, prompt, new_tokens=1, params=None, logprobs=None, **fields):
+    sampling = SamplingParams(
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        prompt_logprobs=logprobs,
+        extra_args=params and {"kv_transfer_params": params},
+    )
+    hasher = kv_cache_utils.get_request_block_hasher(scheduler.hash_block_size, sha256)
+    return Request(name, prompt and list(prompt), sampling, None, block_hasher=hasher, **fields)

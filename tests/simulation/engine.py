@@ -1,0 +1,228 @@
+"""vLLM's real scheduler and the real connector, around a model whose KV is a hash of the prefix.
+
+A step checks every block that attention would read, and a block is poisoned as soon as it is free.
+"""
+
+import collections
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+
+from kvshm.connector.vllm.connector import KVShmConnector
+from tests.simulation.host import POISON
+
+FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
+
+
+def prefix_hashes(tokens, salt):
+    """For each position, a number that depends on every token up to it."""
+    mixed = (np.array(tokens) + 4096 * np.arange(1, len(tokens) + 1)) * 0x2545F4914F6CDD1D
+    return np.cumsum((mixed ^ mixed >> 29) * 0x1B03738712FAD5C9) + zlib.crc32(repr(salt).encode())
+
+
+@dataclass
+class Pages:
+    """One layer of one rank."""
+
+    layer: configs.Layer
+    group: int
+    words: np.ndarray  # [block, token, word]; a recurrent layer has one token
+    tag: int  # added to each value, so that no layer or rank can pass for another
+
+
+@dataclass
+class _Sequence:
+    kv: np.ndarray
+    computed_tokens: int
+    known_tokens: int
+
+
+class Engine:
+    def __init__(self, host, config, layers_by_rank, spare_blocks=200):
+        self.host, self.config, self.seen = host, config, host.seen
+        self.weights = 0  # added to each value
+        cache_configs = configs.plan_caches(config, layers_by_rank, spare_blocks)
+        self.scheduler = configs.make_scheduler(config, cache_configs)
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.longest_blocks = configs.longest_request_blocks(config, cache_configs[0])
+        self.workers, self.pages = [], []
+        for rank, cache_config in enumerate(cache_configs):
+            self._add_worker(rank, cache_config, layers_by_rank[rank])
+        self.jobs = []  # those of every step
+        self.copy_chance = 1.0
+        self._aggregator = KVOutputAggregator(len(self.workers))
+        self._in_flight = collections.deque()
+        self._sequences, self._weights_of = {}, {}
+        self._freed = []
+        self._watch_pool()
+
+    def add(self, name, prompt, *arguments, **options):
+        request = configs.make_request(self.scheduler, name, prompt, *arguments, **options)
+        self.scheduler.add_request(request)
+        return request
+
+    @property
+    def busy(self):
+        return bool(self._in_flight) or self.scheduler.has_requests()
+
+    def step(self):
+        self.poison_freed()
+        if scheduled := self.scheduler.has_requests():
+            for name, request in self.scheduler.requests.items():
+                if not request.num_computed_tokens:  # one under way keeps the KV that it has
+                    self._weights_of[name] = self.weights
+            output = self.scheduler.schedule()
+            self.jobs.append(output.kv_connector_metadata)
+            self.seen["preemptions"] += len(output.preempted_req_ids)
+            self._in_flight.append((output, self._execute(output)))
+        if len(self._in_flight) >= (self.config.max_concurrent_batches if scheduled else 1):
+            output, result = self._in_flight.popleft()
+            self.scheduler.update_from_output(output, result)
+            self.seen["failed loads"] += len(result.kv_connector_output.failed_recving)
+            self.seen["loads"] += len(result.kv_connector_output.finished_recving or ())
+            if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
+                drafts = [[0] * self.host.rng.randint(0, 3) for _ in result.req_ids]
+                self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
+            self.poison_freed()
+
+    def poison_freed(self):
+        self._poison([b for b in self._freed if not b.ref_cnt and b.block_hash is None])
+        self._freed.clear()
+
+    def check_idle(self):
+        assert not self.scheduler.requests
+        assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1, "a block leaked"
+        assert not any(block.ref_cnt for block in self.pool.blocks if not block.is_null)
+
+    def _add_worker(self, rank, cache_config, layers):
+        config = configs.changed(self.config, parallel_config={"rank": rank})
+        tensors = configs.allocate(config, cache_config)
+        self.workers.append(KVShmConnector(config, KVConnectorRole.WORKER, cache_config))
+        self.workers[-1].register_kv_caches(tensors)
+        self.pages.append([])
+        for number, group in enumerate(cache_config.kv_cache_groups):
+            for name in group.layer_names:
+                words = tensors[name].view(torch.int64).numpy()[:, 0]
+                words[:] = POISON
+                tag = zlib.crc32(f"{rank} {name}".encode())
+                self.pages[-1].append(Pages(layers[name], number, words, tag))
+
+    def _watch_pool(self):
+        free_blocks, get_new_blocks = self.pool.free_blocks, self.pool.get_new_blocks
+
+        def free(blocks, *arguments, **options):
+            self._freed += (blocks := list(blocks))
+            free_blocks(blocks, *arguments, **options)
+
+        def allocate(*arguments, **options):
+            self._poison(blocks := get_new_blocks(*arguments, **options))
+            return blocks
+
+        self.pool.free_blocks, self.pool.get_new_blocks = free, allocate
+
+    def _poison(self, blocks):
+        if ids := [block.block_id for block in blocks]:
+            ids = np.array(ids)
+            for rank_pages in self.pages:
+                for pages in rank_pages:
+                    pages.words[ids] = POISON
+
+    def _execute(self, output):
+        """The hooks in a model runner's order. Copies go on between any two."""
+        self._poison([self.pool.blocks[number] for number in output.new_block_ids_to_zero or ()])
+        for copy in output.kv_cache_block_copies or ():
+            for pages in (pages for rank_pages in self.pages for pages in rank_pages):
+                pages.words[copy.dst_block_id] = pages.words[copy.src_block_id]
+        self.poison_freed()
+        for worker in self.workers:
+            worker.handle_preemptions(output.kv_connector_metadata)
+            worker.bind_connector_metadata(output.kv_connector_metadata)
+            worker.start_load_kv(None)
+        self.host.run_copies(self.copy_chance)
+        self._admit(output)
+        names = list(output.num_scheduled_tokens)
+        sampled = [self._forward(name, output) for name in names]
+        fields = {"req_ids": names, "sampled_token_ids": sampled}
+        if configs.IS_0_32:
+            fields["req_id_to_index"] = {name: index for index, name in enumerate(names)}
+        for worker in self.workers:
+            worker.wait_for_save()
+        self.host.run_copies(self.copy_chance)
+        results = [
+            ModelRunnerOutput(**fields, kv_connector_output=_report(worker, output))
+            for worker in self.workers
+        ]
+        return self._aggregator.aggregate(results) if len(results) > 1 else results[0]
+
+    def _admit(self, output):
+        cached = output.scheduled_cached_reqs
+        starts = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
+        for name, start in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+            if name in getattr(cached, "resumed_req_ids", ()):
+                starts[name] = start
+        for name, start in starts.items():
+            request = self.scheduler.requests[name]
+            kv = self.kv_of(request) + self._weights_of[name]
+            self._sequences[name] = _Sequence(kv, start, request.num_tokens)
+
+    def kv_of(self, request):
+        positions = range(request.num_tokens, self.config.model_config.max_model_len + 8)
+        tokens = [*request.all_token_ids, *(FIRST_OUTPUT_TOKEN + p for p in positions)]
+        return prefix_hashes(tokens, request.cache_salt)
+
+    def _forward(self, name, output):
+        sequence = self._sequences[name]
+        drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+        accepted = self.host.rng.randint(0, drafts) if drafts else 0
+        self.seen["rejected drafts"] += drafts - accepted
+        start = sequence.computed_tokens
+        end = start + output.num_scheduled_tokens[name]
+        valid = sequence.computed_tokens = end - drafts + accepted
+        tables = [np.array(ids) for ids in self.scheduler.kv_cache_manager.get_block_ids(name)]
+        for rank_pages in self.pages:
+            for pages in rank_pages:
+                kv = sequence.kv[:end] + pages.tag
+                kv[valid:] = POISON
+                assert _attend(pages, tables[pages.group], kv, start), (
+                    f"{name} read wrong KV at token {start}, in a {pages.layer.kind} layer"
+                )
+        if valid < sequence.known_tokens:
+            return []
+        return [FIRST_OUTPUT_TOKEN + position for position in range(valid - accepted, valid + 1)]
+
+
+def _attend(pages, table, kv, start):
+    """Write the KV from `start` on, and say whether all that it depends on was right."""
+    layer, words = pages.layer, pages.words
+    if layer.kind == "recurrent":
+        right = (
+            not start or (words[table[(start - 1) // layer.block_tokens]] == kv[start - 1]).all()
+        )
+        words[table[(len(kv) - 1) // layer.block_tokens]] = kv[-1]
+        return right
+    first = max(0, start - layer.window + 1) if layer.kind == "sliding" else 0
+    positions, offsets = np.divmod(np.arange(first, len(kv)), layer.block_tokens)
+    blocks, new = table[positions], start - first
+    words[blocks[new:], offsets[new:]] = kv[start:, None]
+    return (words[blocks, offsets] == kv[first:, None]).all()
+
+
+def _report(worker, output):
+    results = worker.get_transfer_results(output.finished_req_ids)
+    report = KVConnectorOutput(
+        finished_sending=results.finished_sending or None,
+        finished_recving=results.finished_recving or None,
+        failed_recving=results.failed_recving,
+        invalid_block_ids=worker.get_block_ids_with_load_errors(),
+        kv_connector_worker_meta=worker.build_connector_worker_meta(),
+    )
+    worker.clear_connector_metadata()
+    return report

@@ -1,0 +1,294 @@
+"""One seed: a model, one or two engines, their traffic, and all that goes wrong around them."""
+
+import contextlib
+import itertools
+import random
+
+import numpy as np
+
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
+from vllm.v1.request import RequestStatus
+
+from kvshm.server.cache import key_prefixes
+from kvshm.transport.messages import KEY_BYTES
+from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
+from tests.simulation.host import Host
+
+MAX_TOKENS = 72
+_PAGE_BYTES = 64
+_MAX_DRAIN_TICKS = 3000
+_FAMILIES = (
+    ("full",),
+    ("full",),
+    ("sliding",),
+    ("full", "sliding"),
+    ("full", "sliding", "sliding"),
+    ("recurrent",),
+    ("recurrent", "full"),
+    ("recurrent", "full", "sliding"),
+)
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.host = Host(
+            rng, rng.choice([8, 8, 16]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
+        )
+        self.host.copy_failure_rate = rng.choice([0, 0, 0.05, 0.2])
+        self.host.lookup_delays_s = rng.choice([[0.0], [0.0, 0.0005, 0.02], [0.0, 0.0, 0.1, 0.5]])
+        self.host.eviction_rate = rng.choice([0, 0, 0.3])
+        self.host.check_commit = self._check_commit
+        self.seen = self.host.seen
+        self.fault_rate = rng.choice([0, 0.05, 0.2])
+        self.allocation_failure_rate = rng.choice([0, 0, 0.1])
+        self.save_decode = rng.random() < 0.3
+        self.engines = []
+        self._prompts = [[rng.randrange(1000) for _ in range(MAX_TOKENS)] for _ in range(2)]
+        self._names = (f"request-{number}" for number in itertools.count())
+        self._may_load = set()  # request names
+        self._storing = {}  # by request name: the request, its KV, how many tokens it may store
+        self._storable = {}  # by key: the KV up to the end of its chunk
+        self._weights_of = {}  # by namespace
+        self._parent_of = {}  # by the server's key, for full attention
+
+    def run(self):
+        with self.host.installed():
+            self._start_engines()
+            for _ in range(self.rng.randint(6, 12)):
+                self._arrive()
+                for _ in range(self.rng.choice([0, 1, 3, 5, 8])):
+                    if self.rng.random() < self.fault_rate:
+                        self._fault()
+                    self._tick()
+            self._drain()
+        return self.seen
+
+    # The deployment
+
+    def _start_engines(self):
+        rng = self.rng
+        kinds = rng.choice(_FAMILIES)
+        recurrent = "recurrent" in kinds
+        block_tokens = rng.choice([4, 8])
+        differ = len(kinds) > 1 and not recurrent and rng.random() < 0.4
+        layers = []
+        for kind in kinds:
+            size = rng.choice([4, 8]) if differ else block_tokens
+            window = rng.choice([3, 5, 8, 9, 12, 17, 26])
+            if kind == "recurrent":
+                layers.append(configs.Layer(kind, size, padded_bytes=_PAGE_BYTES))
+            else:
+                layers.append(configs.Layer(kind, size, window, head_size=_PAGE_BYTES // 8 // size))
+        ranks = rng.choice([1, 1, 2, 3])
+        piped = ranks > 1 and rng.random() < 0.6
+        layers *= -(-(ranks + 1) // len(layers)) if piped else 1
+        named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
+        by_rank = [named] * ranks
+        if piped:
+            cuts = [0, *sorted(rng.sample(range(1, len(layers)), ranks - 1)), len(layers)]
+            by_rank = [dict(list(named.items())[cuts[r] : cuts[r + 1]]) for r in range(ranks)]
+        speculates = not recurrent and not piped and rng.random() < 0.3
+        prefix_caching = recurrent or rng.random() < 0.5
+        fine_hashes = kinds == ("recurrent", "full") and rng.random() < 0.3
+        roles = rng.choice(
+            [["kv_both"]] * (1 if prefix_caching else 4)
+            + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
+        )
+        for role in roles:
+            config = configs.make_config(
+                max_tokens=MAX_TOKENS,
+                step_tokens=rng.choice([11, 16, 30, MAX_TOKENS, 2 * MAX_TOKENS]),
+                max_requests=rng.choice([2, 8]),
+                prefix_caching=prefix_caching,
+                async_scheduling=rng.random() < 0.5,
+                **{"pipeline_ranks" if piped else "tensor_ranks": ranks},
+                role=role,
+                settings={"save_decode_cache": self.save_decode, "kvshm.mq_timeout": 1},
+            )
+            config.speculative_config = configs.ngram() if speculates else None
+            config.cache_config.prefix_match_unit = 2 if fine_hashes else None
+            config.cache_config.prefix_cache_retention_interval = rng.choice([0, None])
+            engine = Engine(self.host, config, by_rank, rng.choice([2, 8, 20, 100]))
+            engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
+            self._fail_some_allocations(engine.scheduler.kv_cache_manager)
+            self.engines.append(engine)
+        self.traits = [
+            *sorted(set(kinds)),
+            f"{ranks} {'pipeline' if piped else 'tensor'} ranks",
+            f"prefix caching {'on' if prefix_caching else 'off'}",
+            *["differing blocks"] * (len({layer.block_tokens for layer in layers}) > 1),
+            *["speculation"] * speculates,
+            *["save_decode_cache"] * self.save_decode,
+            *sorted({type(engine.scheduler).__name__ for engine in self.engines}),
+        ]
+
+    def _fail_some_allocations(self, manager):
+        allocate = manager.allocate_slots
+        manager.allocate_slots = lambda *arguments, **options: (
+            None
+            if self.rng.random() < self.allocation_failure_rate
+            else allocate(*arguments, **options)
+        )
+
+    # What happens to it
+
+    def _arrive(self):
+        rng, name = self.rng, next(self._names)
+        engine = rng.choice(self.engines)
+        prompt = rng.choice(rng.choice([self._prompts[:1], self._prompts]))[
+            : rng.choice([32, 48, rng.randint(1, 60)])
+        ]
+        if rng.random() < 0.3:
+            prompt = prompt[: rng.randint(0, len(prompt))] + [rng.randrange(1000)] * 9
+        prompt = prompt[:60]
+        new_tokens = rng.choice([1, 1, 3, 10])
+        # A later request may be this conversation's next turn.
+        answer = range(FIRST_OUTPUT_TOKEN + len(prompt), FIRST_OUTPUT_TOKEN + MAX_TOKENS)
+        self._prompts.append([*prompt, *answer])
+        option, value = rng.choice(
+            [(None, None)] * 12
+            + [("skip_save", True), ("skip_load", True), ("max_offload_tokens", rng.randint(0, 40))]
+            + [("logprobs", 0), ("cache_salt", rng.choice("ab")), ("resumable", True)]
+        )
+        if option == "resumable" and {"recurrent", "speculation"} & set(self.traits):
+            option = None  # vLLM itself then computes past the tokens that the stream keeps
+        options = {option: value} if option else {}
+        if option in ("skip_save", "skip_load", "max_offload_tokens"):
+            options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}
+        request = engine.add(name, prompt, new_tokens, **options)
+        role = engine.config.kv_transfer_config.kv_role
+        if role != "kv_producer" and option not in ("skip_load", "logprobs", "resumable"):
+            self._may_load.add(name)
+        if role != "kv_consumer" and option not in ("skip_save", "resumable"):
+            limit = MAX_TOKENS if self.save_decode else len(prompt)
+            limit = min(limit, value) if option == "max_offload_tokens" else limit
+            self._storing[name] = engine, request, engine.kv_of(request), limit
+
+    def _fault(self):
+        fault = self.rng.choice(["abort"] * 4 + ["preempt", "reset", "stick", "stall", "kill"])
+        engine = self.rng.choice(self.engines)
+        if fault == "abort":
+            self._abort(engine.scheduler)
+        elif fault == "preempt":
+            with contextlib.suppress(RuntimeError):  # raised after it has, if any block is held
+                engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+        elif fault == "reset":
+            emptied = engine.scheduler.reset_prefix_cache(reset_connector=True)
+            if emptied or not engine.config.cache_config.enable_prefix_caching:
+                engine.weights = self.rng.getrandbits(40)
+        elif fault == "stick":
+            self.rng.choice(self.host.lanes).stuck = True
+        else:
+            getattr(self.host, fault)()
+        self.seen[fault] += 1
+
+    def _abort(self, scheduler):
+        by_status = {
+            r.status: name for name, r in scheduler.requests.items() if not r.is_finished()
+        }
+        if by_status:
+            status = self.rng.choice(list(by_status))
+            scheduler.finish_requests(by_status[status], RequestStatus.FINISHED_ABORTED)
+            self.seen[f"aborts while {status.name}"] += 1
+
+    def _tick(self, recovery_chance=0.1):
+        rng, host = self.rng, self.host
+        host.pass_time(rng.choice([0.001, 0.01, 0.01, 0.1, 0.6]))
+        if rng.random() < recovery_chance:
+            self._recover()
+        for engine in self.engines:
+            self._continue_streams(engine)
+            host.run_copies(engine.copy_chance)
+            self._note_storable_keys()
+            engine.step()
+            while engine.jobs:
+                self._check_jobs(engine, engine.jobs.pop())
+
+    def _recover(self):
+        self.host.resume() if self.host.cache else self.host.start()
+        for lane in self.host.lanes:
+            lane.stuck = False
+
+    def _continue_streams(self, engine):
+        for name, request in list(engine.scheduler.requests.items()):
+            if request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
+                if request.num_tokens < 50 and self.rng.random() < 0.6:
+                    engine.add(name, [7] * 9, 2, resumable=True)
+                    self.seen["streamed inputs"] += 1
+                else:
+                    engine.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def _drain(self):
+        self.allocation_failure_rate = 0
+        # Where a second longest request fits, every request must end with no help from the server.
+        roomy = all(e.pool.num_gpu_blocks > 2 * e.longest_blocks for e in self.engines)
+        if roomy and self.fault_rate and self.rng.random() < 0.5:
+            self.host.stall()
+            self.seen["endless stalls"] += 1
+            self._tick_until(lambda e: not e.scheduler.has_unfinished_requests(), 0)
+        self._tick_until(lambda engine: not engine.busy and not engine.scheduler.requests, 0.2)
+        self._recover()
+        self.host.run_copies()
+        self.host.pass_time(1)
+        for engine in self.engines:
+            engine.check_idle()
+        self._check_index()
+        loaded = self.seen["loads"] - self.seen["failed loads"]
+        self.seen.update({f"hits with {trait}": loaded for trait in self.traits})
+
+    def _tick_until(self, is_done, recovery_chance):
+        for _ in range(_MAX_DRAIN_TICKS):
+            if all(map(is_done, self.engines)):
+                return
+            self._tick(recovery_chance)
+        raise AssertionError("an engine hangs")
+
+    # What must hold
+
+    def _note_storable_keys(self):
+        for name, (engine, request, kv, limit) in list(self._storing.items()):
+            step = engine.scheduler.hash_block_size
+            for number, digest in enumerate(request.block_hashes[: limit // step], 1):
+                if digest[:KEY_BYTES] not in self._storable:
+                    self._storable[digest[:KEY_BYTES]] = kv[: number * step]
+            if request.is_finished() or len(request.block_hashes) >= limit // step:
+                del self._storing[name]
+
+    def _check_jobs(self, engine, jobs):
+        for job in jobs.loads:
+            assert job.request_id in self._may_load, f"{job.request_id} must not load"
+            assert job.retrieve, "a hit was promised that could not be loaded"
+        for job in jobs.stores:
+            weights = self._weights_of.setdefault(job.store.namespace, engine.weights)
+            assert weights == engine.weights, "two sets of weights share a namespace"
+            namespace, keys = job.store.namespace, job.store.keys
+            keys = [keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)]
+            for group, prefix in zip(namespace.groups, key_prefixes(namespace), strict=True):
+                if not group.window_chunks:
+                    self._parent_of |= {prefix + b: prefix + a for a, b in itertools.pairwise(keys)}
+
+    def _check_commit(self, store, rank, chunks, payload):
+        expected, weights = [], self._weights_of.get(store.namespace)
+        if weights is None:  # committed within the step that made it
+            weights = next(e.weights for e in self.engines if e.jobs)
+        for number, group_chunks in enumerate(chunks):
+            layers = [pages for pages in self.engines[0].pages[rank] if pages.group == number]
+            blocks = store.namespace.groups[number].entry_blocks
+            for chunk in group_chunks:
+                kv = self._storable.get(store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES])
+                assert kv is not None, f"chunk {chunk} is one that no request may store"
+                if layers:
+                    _, tokens, words = layers[0].words.shape
+                    kept = np.repeat(kv[-blocks * tokens :], words).reshape(blocks, 1, -1)
+                    tags = np.array([pages.tag + weights for pages in layers])
+                    expected.append((kept + tags[:, None]).tobytes())
+        assert payload == b"".join(expected), f"rank {rank} committed wrong KV for chunks {chunks}"
+
+    def _check_index(self):
+        index = self.host.cache.index
+        assert not index.leased_entries, "a lease leaked"
+        for key, entry in index.entries.items():
+            assert not entry.leases and not entry.writing_ranks, "a lease leaked"
+            assert self._parent_of.get(key, key) in index.entries, "an entry has lost its parent"

@@ -1,0 +1,36 @@
+"""The manual stays true to the program."""
+
+import re
+from pathlib import Path
+
+import typer.main
+
+from kvshm._cli import app, lmcache_flags
+from kvshm.connector.vllm import settings
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def test_the_reference_has_every_command_and_server_flag_with_its_default():
+    commands = typer.main.get_command(app).commands
+    assert not [name for name in commands if f"`kvshm {name}" not in REFERENCE]
+    documented = dict(re.findall(r"^\| `(--[\w-]+)` \| `?([^`| ]+)", REFERENCE, re.MULTILINE))
+    flags = {option.opts[0]: str(option.default).lower() for option in commands["server"].params}
+    assert documented.keys() == flags.keys()
+    for flag, default in documented.items():
+        assert flags[flag] in (default.lower(), f"{default}.0"), flag
+
+
+def test_the_manual_has_every_key_status_field_and_lmcache_flag(server):
+    manual = REFERENCE + (ROOT / "docs/from-lmcache.md").read_text()
+    quoted = set(re.findall(r"`([\w.*-]+)`", manual))
+    families = tuple(name[:-1] for name in quoted if name.endswith(("_*", ".*")))
+    names = [*settings._KEYS, *settings._REQUEST_KEYS, *server.status(), *lmcache_flags._REFUSED]
+    names += [*lmcache_flags._NOT_NEEDED_SWITCHES, *lmcache_flags._NOT_NEEDED_VALUES]
+    assert not [name for name in names if name not in quoted and not name.startswith(families)]
+
+
+def test_the_references_program_runs():
+    (program,) = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
+    exec(program, {})

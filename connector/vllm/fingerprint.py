@@ -6,10 +6,12 @@ modification and change times, so rewriting it is noticed even where no sample f
 
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 _SUFFIXES = {".bin", ".gguf", ".json", ".npz", ".pt", ".pth", ".py", ".safetensors", ".tensors"}
+_PART_NUMBER = re.compile(r"-\d+-of-\d+")
 _WHOLE_FILE_BYTES = 16 << 20
 _WHOLE_TOTAL_BYTES = 128 << 20
 _SAMPLES = 512  # over all the large files, since a cold disk pays for each
@@ -25,7 +27,11 @@ class File(NamedTuple):
 
 def list_files(path: Path) -> list[File]:
     """The files that a loader would read. Raises OSError if there are none."""
-    paths = [path] if path.is_file() else [p for p in path.iterdir() if p.suffix in _SUFFIXES]
+    if path.is_file():  # it may be the first of several parts
+        stem = _PART_NUMBER.sub("", path.name)
+        paths = [p for p in path.parent.iterdir() if _PART_NUMBER.sub("", p.name) == stem]
+    else:
+        paths = [p for p in path.iterdir() if p.suffix in _SUFFIXES]
     files = []
     for file in sorted(filter(Path.is_file, paths)):
         stat = file.stat()
@@ -36,11 +42,25 @@ def list_files(path: Path) -> list[File]:
     return files
 
 
-def changed_since(path: Path, files: list[File], time_ns: int) -> bool:
-    links = [part for part in (path.absolute(), *path.absolute().parents) if part.is_symlink()]
-    times = [link.lstat().st_ctime_ns for link in links] + [file.changed_ns for file in files]
-    # The folder's own time shows that it was swapped for another, older one.
-    return max([*times, path.stat().st_ctime_ns]) > time_ns
+def changed_since(path: Path, time_ns: int) -> bool:
+    """Whether the path may have led to other weights at that time."""
+    path = path.absolute()
+    if any(file.changed_ns > time_ns for file in list_files(path)):
+        return True
+    for part in (path, *path.parents):
+        if part.is_symlink() and part.lstat().st_ctime_ns > time_ns:
+            return True
+    # Old files can arrive in a renamed folder. A rename stamps the folder and its parent, where a
+    # new log file stamps the folder alone. Folders further up see new entries all the time, so
+    # they count only if a new entry, which sets both of their times, is not the explanation.
+    path = path.resolve()
+    for folder in (path, *path.parents):
+        stat = folder.stat()
+        if min(stat.st_ctime_ns, folder.parent.stat().st_ctime_ns) > time_ns and (
+            folder == path or stat.st_ctime_ns != stat.st_mtime_ns
+        ):
+            return True
+    return False
 
 
 def fingerprint(files: list[File]) -> str:

@@ -22,6 +22,7 @@ _ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    "NUMBA_DISABLE_JIT": "1",  # compiling the ngram proposer takes far longer than running it
     "PYTHONUNBUFFERED": "1",
 }
 ENGINE_OPTIONS = {

@@ -4,6 +4,7 @@ A child runs the functions that it is sent, and ends with its connection.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -16,6 +17,8 @@ _PRELOADED = """
     vllm.entrypoints.llm vllm.v1.engine.core vllm.v1.worker.cpu_worker
     vllm.v1.attention.backends.cpu_attn vllm.model_executor.models.llama
     vllm.model_executor.models.registry vllm.v1.executor.multiproc_executor
+    vllm.model_executor.layers.quantization.online.base vllm.entrypoints.launchers.cli_args
+    vllm.distributed.elastic_ep.elastic_execute vllm.v1.core.sched.scheduler
     transformers.models.llama.modeling_llama transformers.models.auto.modeling_auto
 """
 
@@ -48,8 +51,11 @@ def _run_child(connection_fd, log_fd):
 
 def main(control_fd):
     for module in _PRELOADED.split():
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):  # a release that only builds configurations here
+            importlib.import_module(module)
     _avoid_fresh_interpreters()
+    gc.freeze()
+    gc.unfreeze = lambda: None  # else the collections at an engine's shutdown take a second
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_fd)
     while fds := socket.recv_fds(control, 1, 2)[1]:

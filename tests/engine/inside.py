@@ -19,6 +19,16 @@ def start(model, **options):
 
     global llm
     llm = LLM(model, **options)
+    if options.get("pipeline_parallel_size", 1) > 1:
+        llm.collective_rpc(_allocate_pipeline_buffers)
+
+
+def _allocate_pipeline_buffers(worker):
+    """vLLM does this in a warm-up, which its CPU worker skips in eager mode."""
+    runner = worker.model_runner
+    runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+        runner.max_num_tokens, runner.dtype, runner.device
+    )
 
 
 def core():

@@ -1,0 +1,54 @@
+import pytest
+
+from tests.engine import outages
+from tests.engine.harness import prompt, same_output
+from tests.support.servers import wait_until
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+
+
+@pytest.mark.parametrize("fault", outages.FAULTS)
+def test_steady_requests_outlive_a_fault_of_the_server_and_hit_again(
+    host, llama, uncached, server, fault
+):
+    expected = uncached.ask_all(outages.PROMPTS)
+    with outages.start_engine(fault, server, host, llama) as engine:
+        outage = outages.inflict(fault, server, engine)
+        wait_until(lambda: server.status()["leased_chunks"] == 0)
+        assert server.status()["clients"] == 1
+    assert all(same_output(served.reply, expected[served.number]) for served in outage.served)
+    assert outage.first_hit.reply.cached_tokens == 768
+    assert len(engine.warnings) == 2, engine.warnings
+    assert "running uncached" in engine.warnings[0]
+    assert "caching resumes" in engine.warnings[1]
+
+
+def test_an_engine_without_a_server_says_so_before_any_request(host, llama, uncached, server):
+    server.stop()
+    with host.start(llama, server.url) as engine:
+        (line,) = engine.warnings
+        reply = engine.ask(prompt(0))
+    assert server.url in line
+    assert f"kvshm server --port {server.port}" in line
+    assert same_output(reply, uncached.ask(prompt(0)))
+
+
+def test_an_idle_engine_finds_a_restarted_server_unaided(host, llama, server):
+    with host.start(llama, server.url) as engine:
+        engine.ask(prompt(0))
+        server.kill()
+        server.start()
+        wait_until(lambda: server.status()["clients"] == 1 and len(engine.warnings) == 2)
+        assert [engine.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
+
+
+def test_a_chunk_size_that_blocks_do_not_divide_is_one_line_and_no_failure(
+    host, llama, uncached, start_server
+):
+    server = start_server(chunk_size=192)
+    with host.start(llama, server.url) as engine:
+        replies = [engine.ask(prompt(0)) for _ in range(2)]
+    (line,) = (line for line in engine.log.splitlines() if "runs uncached" in line)
+    assert "--chunk-size" in line
+    assert same_output(replies[1], uncached.ask(prompt(0)))
+    assert server.status()["stored_chunks_total"] == 0

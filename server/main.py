@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from kvshm.server import l1 as l1_module
 from kvshm.server.config import Config
@@ -14,10 +15,14 @@ from kvshm.server.loop import Loop
 from kvshm.server.service import Service
 from kvshm.server.web import Web
 from kvshm.shm_layout import key as key_module
+from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport import host_copy
 from kvshm.transport.address import Address
 from kvshm.transport.cuda.copier import copy_mode
+
+if TYPE_CHECKING:
+    from kvshm.server.l2.tier import Tier
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,9 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         stack.callback(key_module.unlink_epoch, key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid)))
         service = Service(config, key, l1, loop.post)
+        if config.l2_url is not None:
+            service.l2 = _open_l2(config, service, l1, loop)
+            stack.callback(service.l2.close)
         stack.callback(service.stop)  # should the loop itself fail, no thread is left waiting
         if config.http_address:
             stack.enter_context(contextlib.closing(Web(config.http_address, key, loop, service)))
@@ -46,7 +54,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         service.grow()
 
         def tick() -> bool:
-            service.reap()
+            service.tick()
             if signals or config.parent_pid not in (None, os.getppid()):
                 service.stop()
                 return bool(service.clients)  # until their copies have drained
@@ -64,3 +72,13 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         on_ready(loop.address)
         loop.run(key, service.handle, tick)
     log.info("stopped")
+
+
+def _open_l2(config: Config, service: Service, l1: L1, loop: Loop) -> "Tier":
+    try:
+        from kvshm.server.l2.tier import Tier
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"--l2 needs the package {error.name}; install kvshm with its extra, kvshm[l2]"
+        ) from None
+    return Tier(config, service.cache, l1, loop.post)

@@ -18,7 +18,7 @@ SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
 
 def assert_refused(result, pattern):
     assert result.returncode != 0
-    assert re.fullmatch(f"kvshm: .*{pattern}.*\n", result.stderr), result.stderr
+    assert re.fullmatch(f"(.* INFO .*\n)*kvshm: .*{pattern}.*\n", result.stderr), result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

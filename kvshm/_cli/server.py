@@ -29,6 +29,11 @@ def server(
     http_host: Annotated[str, Option(help="Where to serve HTTP.")] = "127.0.0.1",
     http_port: Annotated[int, Option(help="For health, status and metrics; 0 is off.")] = 8080,
     shm_group: Annotated[str | None, Option(help="Let this group's users connect.")] = None,
+    l2: Annotated[
+        str | None, Option(help="A second tier: file:///DIR or s3://BUCKET/PREFIX.")
+    ] = None,
+    l2_size_gb: Annotated[float | None, Option(help="The most GiB for an L2 directory.")] = None,
+    l2_deadline_s: Annotated[float, Option(help="How long a lookup waits for L2.")] = 0.5,
 ) -> None:
     """Run the cache server."""
     from kvshm.server.config import Config
@@ -50,5 +55,8 @@ def server(
         eviction_trigger_watermark,
         shm_group,
         http_address=Address.parse(http_host, http_port) if http_port else None,
+        l2_url=l2,
+        l2_size_gb=l2_size_gb,
+        l2_deadline_s=l2_deadline_s,
     )
     run(config)

@@ -36,7 +36,15 @@ def free_port():
 
 class ServerProcess:
     def __init__(
-        self, log_path, *flags, size_gb=1 / 16, chunk_size=256, port=0, env=None, host="localhost"
+        self,
+        log_path,
+        *flags,
+        size_gb=1 / 16,
+        chunk_size=256,
+        port=0,
+        env=None,
+        host="localhost",
+        launcher=(),
     ):
         self.log_path, self.port, self._host = log_path, port, host
         self._env = os.environ | (env or {})
@@ -49,13 +57,19 @@ class ServerProcess:
             0,
             *flags,
         ]
+        self._launcher = launcher  # a command that ends by executing its arguments
         self._epochs = []
         self.start()
 
     def start(self):
         """Also starts it again, on the same port, after `kill` or `stop`."""
         with open(self.log_path, "w") as log:
-            command = [*KVSHM, "server", *map(str, ["--port", self.port, *self._flags])]
+            command = [
+                *self._launcher,
+                *KVSHM,
+                "server",
+                *map(str, ["--port", self.port, *self._flags]),
+            ]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
 
         def listening():

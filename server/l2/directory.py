@@ -1,0 +1,123 @@
+"""L2 in a directory, bounded by LRU. A file's modification time is its last use."""
+
+import contextlib
+import io
+import os
+import tempfile
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+from obstore.store import LocalStore
+
+from kvshm.server.l2 import objects
+from kvshm.shm_layout.errors import Error
+
+
+class Directory:
+    def __init__(self, root: Path, capacity_bytes: float) -> None:
+        self.capacity_bytes = capacity_bytes
+        self._root = root
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently used first
+        self._used_bytes = 0  # with the writes under way
+        self._lock = threading.Lock()
+        os.umask(0o077)  # obstore has no other way to make its files owner-only
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+            self._scan()
+            self._make_room(0)
+        except OSError as error:
+            raise Error(
+                f"cannot write to the L2 directory {str(root)!r} ({error.strerror}); "
+                "fix its permissions, or give --l2 another"
+            ) from None
+        self._store = LocalStore(root)
+
+    def knows(self, name: str) -> bool:
+        return name in self._sizes
+
+    def has(self, name: str) -> bool:
+        try:
+            size_bytes = os.stat(self._root / name).st_size
+        except FileNotFoundError:
+            self._forget(name)
+            return False
+        self._remember(name, size_bytes)  # another server may have written it
+        return True
+
+    def open(self, name: str) -> io.RawIOBase:
+        # Not through obstore, which would read into a buffer of its own and so copy twice.
+        return io.FileIO(self._root / name)
+
+    def write(self, name: str, content: objects.Bytes) -> None:
+        try:
+            self._make_room(len(content))
+            self._store.put(name, content.data, use_multipart=False)
+            self._remember(name, len(content))
+        finally:
+            with self._lock:
+                self._used_bytes -= len(content)
+
+    def remove(self, name: str) -> None:
+        self._forget(name)
+        self._unlink_if_ours(name)
+
+    def refresh(self, names: Sequence[str]) -> None:
+        for name in names:
+            now_ns = time.time_ns()  # the kernel's own stamp is too coarse to keep the order
+            try:
+                os.utime(self._root / name, ns=(now_ns, now_ns))
+            except FileNotFoundError:
+                self._forget(name)
+            with self._lock, contextlib.suppress(KeyError):
+                self._sizes.move_to_end(name)
+
+    def explain(self, error: BaseException) -> str:
+        cause = str(error).partition("\n")[0]
+        return f"{cause!r}; check the directory's permissions and free space, or set --l2-size-gb"
+
+    def _scan(self) -> None:
+        found = []
+        for path in self._root.glob("[0-9a-f][0-9a-f]/*.kv1*"):
+            name, staged, number = f"{path.parent.name}/{path.name}".partition("#")
+            if not objects.NAME.fullmatch(name):
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                if not staged:
+                    stat = path.stat()
+                    found.append((stat.st_mtime_ns, name, stat.st_size))
+                elif number.isdecimal():  # obstore's name for a write that a kill cut short
+                    self._unlink_if_ours(f"{name}#{number}")
+        for _, name, size_bytes in sorted(found):
+            self._remember(name, size_bytes)
+
+    def _make_room(self, size_bytes: int) -> None:
+        """Count `size_bytes` as used, even if this raises."""
+        evicted = []
+        with self._lock:
+            self._used_bytes += size_bytes
+            while self._sizes and self._used_bytes > self.capacity_bytes:
+                name, freed_bytes = self._sizes.popitem(last=False)
+                self._used_bytes -= freed_bytes
+                evicted.append(name)
+        for name in evicted:
+            self._unlink_if_ours(name)
+
+    def _unlink_if_ours(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            with open(self._root / name, "rb") as file:
+                start = file.read(len(objects.PREFIX))
+            if objects.is_ours(start):
+                os.unlink(self._root / name)
+
+    def _remember(self, name: str, size_bytes: int) -> None:
+        with self._lock:
+            self._used_bytes += size_bytes - self._sizes.get(name, 0)
+            self._sizes[name] = size_bytes
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            self._used_bytes -= self._sizes.pop(name, 0)

@@ -1,0 +1,52 @@
+"""Whether L2 works, for reading and for writing apart: a full disk can still be read."""
+
+import logging
+import math
+import threading
+import time
+from typing import Literal
+
+log = logging.getLogger(__name__)
+
+Use = Literal["reading", "writing"]
+
+REST_S = 2.0  # between tries while a use is failing
+_WARNING_INTERVAL_S = 300.0  # so that an endpoint that comes and goes does not fill the log
+
+
+class Health:
+    def __init__(self) -> None:
+        self.errors = 0
+        self._next_try: dict[Use, float] = {}
+        self._warned_at = -math.inf
+        self._owes_recovery = False
+        self._lock = threading.Lock()
+
+    def is_failing(self, use: Use | None = None) -> bool:
+        return use in self._next_try if use else bool(self._next_try)
+
+    def may_try(self, use: Use) -> bool:
+        """Always while all is well; else once in a while."""
+        with self._lock:
+            if use not in self._next_try:
+                return True
+            if (now := time.monotonic()) < self._next_try[use]:
+                return False
+            self._next_try[use] = now + REST_S
+            return True
+
+    def failed(self, use: Use, reason: str) -> None:
+        with self._lock:
+            now, was_well = time.monotonic(), not self._next_try
+            self.errors += 1
+            self._next_try[use] = now + REST_S
+            if was_well and now > self._warned_at + _WARNING_INTERVAL_S:
+                self._warned_at, self._owes_recovery = now, True
+                log.warning("%s L2 fails, and L1 carries on alone: %s", use, reason)
+
+    def worked(self, use: Use) -> None:
+        with self._lock:
+            self._next_try.pop(use, None)
+            if self._owes_recovery and not self._next_try:
+                self._owes_recovery = False
+                log.info("L2 works again")

@@ -1,0 +1,102 @@
+"""An entry as an L2 object. Users keep these, so version 1 must open in every later release.
+
+    0       8         12      16    48             52             56              64
+    | magic | version | ranks | key | chunk_tokens | entry_blocks | payload_bytes |
+    64         80                       4096
+    | checksum | block_bytes by rank ... | shard 0 | shard 1 ...
+
+Integers are little-endian. The checksum is the payload's XXH3-128, in its canonical byte order.
+"""
+
+import io
+import re
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from kvshm.server.cache import shard_span
+from kvshm.shm_layout import arena
+from kvshm.transport.messages import Group
+
+Bytes = NDArray[np.uint8]
+
+HEADER_BYTES = 4096
+PREFIX = b"kvshm-l2" + (1).to_bytes(4, "little")
+NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{62}\.kv1")
+
+_FIELDS = struct.Struct("<I32sIIQ16s")
+_CHECKSUM = slice(64, 80)
+_STEP_BYTES = 1 << 20  # read and hashed while it is still in the processor's cache
+
+
+class BadObject(Exception):
+    def __init__(self, fault: str, ours: bool) -> None:
+        super().__init__(fault)
+        self.ours = ours  # else it is not for this release to delete
+
+
+def name_of(key: bytes) -> str:
+    return f"{key[-1]:02x}/{key.hex()}.kv1"
+
+
+def is_ours(start: bytes) -> bool:
+    """Whether an object that starts so is of this version, even if cut off."""
+    return PREFIX.startswith(start[: len(PREFIX)])
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    key: bytes
+    chunk_tokens: int
+    group: Group
+
+    @property
+    def name(self) -> str:
+        return name_of(self.key)
+
+    @property
+    def size_bytes(self) -> int:
+        return HEADER_BYTES + self.group.entry_blocks * sum(self.group.block_bytes)
+
+    def pack(self, pool: Bytes, extents: bytes) -> Bytes:
+        packed: Bytes = np.concatenate(
+            [np.zeros(HEADER_BYTES, np.uint8), *self._payload(pool, extents)]
+        )
+        header = self._header(xxhash.xxh3_128_digest(packed[HEADER_BYTES:].data))
+        packed[:HEADER_BYTES] = memoryview(header)
+        return packed
+
+    def unpack(self, source: io.RawIOBase, pool: Bytes, extents: bytes) -> None:
+        """Read into L1. The bytes there are right only if this returns."""
+        header = source.read(HEADER_BYTES) or b""
+        if not is_ours(header):
+            raise BadObject("is foreign, or of an unknown version", ours=False)
+        if header != self._header(header[_CHECKSUM]):
+            raise BadObject("has a damaged header, or another entry's", ours=True)
+        checksum = xxhash.xxh3_128()
+        for part in self._payload(pool, extents):
+            view = part.data
+            while view:
+                if not (count := source.readinto(view[:_STEP_BYTES])):
+                    raise BadObject("is cut off", ours=True)
+                checksum.update(view[:count])
+                view = view[count:]
+        if checksum.digest() != header[_CHECKSUM] or source.read(1):
+            raise BadObject("fails its checksum", ours=True)
+
+    def _header(self, checksum: bytes) -> bytes:
+        sizes, blocks = self.group.block_bytes, self.group.entry_blocks
+        payload_bytes = self.size_bytes - HEADER_BYTES
+        fields = _FIELDS.pack(
+            len(sizes), self.key, self.chunk_tokens, blocks, payload_bytes, checksum
+        )
+        return (PREFIX + fields + struct.pack(f"<{len(sizes)}Q", *sizes)).ljust(HEADER_BYTES, b"\0")
+
+    def _payload(self, pool: Bytes, extents: bytes) -> list[Bytes]:
+        """The shards without the padding between them, which holds other entries' old bytes."""
+        spans = (shard_span(self.group, rank) for rank in range(len(self.group.block_bytes)))
+        parts = b"".join(arena.cut(extents, *span) for span in spans)
+        return [pool[offset : offset + size] for offset, size in arena.EXTENT.iter_unpack(parts)]

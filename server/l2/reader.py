@@ -1,0 +1,198 @@
+"""Brings the rest of a prefix from L2 into L1, under a deadline.
+
+First a survey finds how far L2 can take the hit, so that a miss evicts nothing. Then the missing
+entries are read straight into L1, head first and several at once.
+"""
+
+import bisect
+import collections
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from kvshm.server.cache import Cache, Table, entry_bytes, is_whole, key_prefixes, resume_point
+from kvshm.server.index import Entry
+from kvshm.server.l1 import L1
+from kvshm.server.l2.backend import Backend
+from kvshm.server.l2.health import Health
+from kvshm.server.l2.objects import BadObject, Object, name_of
+from kvshm.server.l2.workers import Workers
+from kvshm.server.loop import Post, when_done
+from kvshm.transport.messages import KEY_BYTES, Namespace
+
+log = logging.getLogger(__name__)
+
+MAX_FETCHES = 1024
+_THREADS = 8
+_SHARE_OF_L1 = 4  # reads under way hold at most a quarter of it, in case they hang
+
+
+@dataclass(eq=False)
+class _Fetch:
+    namespace: Namespace
+    keys: bytes
+    then: Callable[[bool], None]
+    started_at: float = field(default_factory=time.monotonic)
+    wanted: collections.deque[tuple[int, int]] | None = None  # chunk and group, once surveyed
+    awaited: set[Entry] = field(default_factory=set)
+    gained: bool = False
+
+    @functools.cached_property
+    def _prefixes(self) -> list[bytes]:
+        return key_prefixes(self.namespace)
+
+    def key(self, number: int, chunk: int) -> bytes:
+        return self._prefixes[number] + self.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+
+
+class Reader:
+    """The public methods belong to the loop's thread."""
+
+    def __init__(
+        self, backend: Backend, health: Health, cache: Cache, l1: L1, post: Post, deadline_s: float
+    ) -> None:
+        self.fetched = 0
+        self.bad_objects = 0
+        self._backend, self._health, self._cache, self._l1 = backend, health, cache, l1
+        self._post, self._deadline_s = post, deadline_s
+        self._fetches: list[_Fetch] = []
+        self._reading: dict[Entry, int] = {}  # and its size
+        self._surveys = 0
+        self._answered_at = 0.0
+        self._surveyors, self._readers = Workers(_THREADS, "survey"), Workers(_THREADS, "read")
+
+    def fetch(
+        self, namespace: Namespace, keys: bytes, table: Table, then: Callable[[bool], None]
+    ) -> None:
+        """Call `then`, with whether anything arrived, once all has or the deadline has passed."""
+        busy = max(len(self._fetches), self._surveys) >= MAX_FETCHES
+        if busy or not self._health.may_try("reading"):
+            return then(False)
+        fetch = _Fetch(namespace, keys, then)
+        self._surveys += 1
+        if self._health.is_failing("reading"):
+            then(False)  # the survey only finds out whether L2 is back; nobody waits for it
+        else:
+            self._fetches.append(fetch)
+        survey = self._surveyors.submit(lambda: self._survey(fetch, table))
+        when_done(survey, self._post, functools.partial(self._surveyed, fetch))
+
+    def advance(self) -> None:
+        for fetch in list(self._fetches):
+            late = time.monotonic() >= fetch.started_at + self._deadline_s
+            while not late and fetch.wanted and self._take_next(fetch):
+                pass
+            if late and self._answered_at < fetch.started_at:
+                reason = f"no answer in {self._deadline_s:g} s; check it, or raise --l2-deadline-s"
+                self._health.failed("reading", reason)
+            if late or (fetch.wanted is not None and not fetch.wanted and not fetch.awaited):
+                self._fetches.remove(fetch)
+                fetch.then(fetch.gained)
+
+    def _survey(self, fetch: _Fetch, table: Table) -> list[tuple[int, int]]:
+        groups = fetch.namespace.groups
+
+        @functools.cache
+        def has(number: int, chunk: int) -> bool:
+            if is_whole(table[number][chunk]):
+                return True
+            if time.monotonic() > fetch.started_at + self._deadline_s:
+                return False
+            found = self._backend.has(name_of(fetch.key(number, chunk)))
+            self._answered_at = time.monotonic()
+            return found
+
+        end = len(table[0])
+        for number, (group, row) in enumerate(zip(groups, table, strict=True)):
+            if not group.window_chunks:
+                first = next((chunk for chunk in range(end) if not is_whole(row[chunk])), end)
+                end = _first_gap(functools.partial(has, number), first, end)
+        end = resume_point(groups, end, has)
+        return sorted((c, n) for n, group in enumerate(groups) for c in group.needed_chunks(end))
+
+    def _surveyed(self, fetch: _Fetch, survey: Future[list[tuple[int, int]]]) -> None:
+        self._surveys -= 1
+        error = survey.exception()
+        if error:
+            self._health.failed("reading", self._backend.explain(error))
+        elif (
+            fetch.started_at <= self._answered_at
+            and time.monotonic() < fetch.started_at + self._deadline_s
+        ):
+            self._health.worked("reading")
+        fetch.wanted = collections.deque(() if error else survey.result())
+        self.advance()
+
+    def _take_next(self, fetch: _Fetch) -> bool:
+        """Deal with the next wanted entry, unless it has to wait its turn."""
+        assert fetch.wanted
+        chunk, number = fetch.wanted[0]
+        group, entries = fetch.namespace.groups[number], self._cache.index.entries
+        key, size_bytes = fetch.key(number, chunk), entry_bytes(group)
+        if not (entry := entries.get(key)):
+            if not self._has_turn(size_bytes):
+                return False
+            parent_key = fetch.key(number, chunk - 1) if chunk and not group.window_chunks else None
+            if entry := self._cache.admit(key, group, parent_key):
+                self._reading[entry] = size_bytes
+                self._start_read(entry, Object(key, fetch.namespace.chunk_tokens, group))
+        fetch.wanted.popleft()
+        if entry and entry in self._reading:  # whichever request asked first
+            fetch.awaited.add(entry)
+        elif not is_whole(entry):
+            fetch.wanted.clear()
+        return True
+
+    def _has_turn(self, size_bytes: int) -> bool:
+        arena = self._cache.index.arena
+        if arena.free_bytes < size_bytes and arena.size_bytes < self._l1.capacity_bytes:
+            return False  # room that is about to come beats evicting
+        held_bytes = sum(self._reading.values()) + size_bytes
+        return not self._reading or (
+            len(self._reading) < _THREADS and held_bytes * _SHARE_OF_L1 <= self._l1.capacity_bytes
+        )
+
+    def _start_read(self, entry: Entry, stored: Object) -> None:
+        def read() -> None:
+            try:
+                with self._backend.open(stored.name) as source:
+                    stored.unpack(source, self._l1.pool.array, entry.extents)
+            except BadObject as fault:
+                if fault.ours:  # make way for a good one, if this server may
+                    with contextlib.suppress(Exception):
+                        self._backend.remove(stored.name)
+                raise
+
+        ended = functools.partial(self._read_ended, entry, stored)
+        when_done(self._readers.submit(read), self._post, ended)
+
+    def _read_ended(self, entry: Entry, stored: Object, read: Future[None]) -> None:
+        error = read.exception()
+        del self._reading[entry]
+        arrived = self._cache.settle(entry, filled=error is None)
+        self.fetched += arrived
+        if isinstance(error, BadObject):
+            self.bad_objects += 1
+            log.warning("the L2 object %s %s, so it is a miss", stored.name, error)
+        elif error and not isinstance(error, FileNotFoundError):
+            self._health.failed("reading", self._backend.explain(error))
+        for fetch in self._fetches:
+            if entry in fetch.awaited:
+                fetch.awaited.remove(entry)
+                fetch.gained |= arrived
+                if not arrived and fetch.wanted:
+                    fetch.wanted.clear()
+        self.advance()
+
+
+def _first_gap(has: Callable[[int], bool], first: int, end: int) -> int:
+    """L2 keeps heads before tails, so a few probes find the end. A hole shows when it is read."""
+    if first == end or not has(first):
+        return first
+    if has(end - 1):
+        return end
+    return bisect.bisect_left(range(end), True, lo=first, key=lambda chunk: not has(chunk))

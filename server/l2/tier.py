@@ -1,0 +1,93 @@
+"""L2 as the service sees it: told of each commit, and asked before each lookup."""
+
+import logging
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from kvshm.server.cache import Cache, Lease, hit_chunks, is_whole
+from kvshm.server.config import Config
+from kvshm.server.l1 import L1
+from kvshm.server.l2.backend import Backend
+from kvshm.server.l2.bucket import Bucket
+from kvshm.server.l2.directory import Directory
+from kvshm.server.l2.health import Health
+from kvshm.server.l2.reader import Reader
+from kvshm.server.l2.writer import Writer
+from kvshm.server.loop import Post
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import KEY_BYTES, Namespace, Store
+
+log = logging.getLogger(__name__)
+
+FLUSH_S = 5.0
+
+
+class Tier:
+    def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
+        backend = open_backend(config.l2_url or "", config.l2_size_gb)
+        self._cache, self._health = cache, Health()
+        self._writer = Writer(backend, self._health, l1.pool.array)
+        self._reader = Reader(backend, self._health, cache, l1, post, config.l2_deadline_s)
+
+    def committed(self, store: Store, lease: Lease) -> None:
+        if fresh := {entry for entry in lease.entries if entry.key and is_whole(entry)}:
+            table = self._cache.refreshed(store.namespace, store.keys)
+            self._writer.offer(store.namespace, table, fresh)
+
+    def before_reading(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
+        table = self._cache.refreshed(namespace, keys)
+        if hit_chunks(namespace, table) * KEY_BYTES == len(keys):
+            return then()
+
+        def fetched(gained: bool) -> None:
+            then()
+            if gained:  # which counts as a use in L2 too
+                self._writer.offer(namespace, self._cache.refreshed(namespace, keys), ())
+
+        self._reader.fetch(namespace, keys, table, fetched)
+
+    def tick(self) -> None:
+        self._reader.advance()
+        self._writer.collect()
+
+    def close(self) -> None:
+        self._writer.flush(FLUSH_S)
+        if self._writer.queued:
+            log.warning("%d chunks had not reached L2 after %g s", self._writer.queued, FLUSH_S)
+
+    def status(self) -> dict[str, Any]:
+        self._writer.collect()
+        return {
+            "l2_healthy": not self._health.is_failing(),
+            "l2_queued_chunks": self._writer.queued,
+            "l2_written_chunks_total": self._writer.written,
+            "l2_dropped_chunks_total": self._writer.dropped,
+            "l2_fetched_chunks_total": self._reader.fetched,
+            "l2_bad_objects_total": self._reader.bad_objects,
+            "l2_errors_total": self._health.errors,
+        }
+
+
+def open_backend(url: str, size_gb: float | None) -> Backend:
+    url = url.strip()
+    if match := re.fullmatch(r"(?i:file://(?:localhost)?)(/.*)|([/~].*|\.\.?/.*)", url):
+        root = Path(unquote(match[1]) if match[1] else match[2]).expanduser().absolute()
+        bound = f"at most {size_gb:g} GiB" if size_gb else "no bound but the disk; see --l2-size-gb"
+        directory = Directory(root, size_gb * (1 << 30) if size_gb else math.inf)
+        log.info("L2 is the directory %r, with %s", str(root), bound)
+        return directory
+    if match := re.fullmatch(r"(?i:s3)://([\w][\w.-]+)(?:/([^?#]*))?", url, re.ASCII):
+        if size_gb:
+            raise Error("--l2-size-gb bounds only a directory; give the bucket a lifecycle rule")
+        bucket = Bucket(match[1], (match[2] or "").strip("/"))
+        log.info("L2 is %r", url)
+        return bucket
+    # Not quoted back, in case it holds credentials.
+    raise Error(
+        "--l2 must be file:///DIRECTORY or s3://BUCKET/PREFIX; an endpoint and credentials go in "
+        "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    )

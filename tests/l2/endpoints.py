@@ -1,0 +1,126 @@
+"""S3 endpoints on loopback: a real SeaweedFS, and a small one that misbehaves on request."""
+
+import collections
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.support.servers import wait_until
+
+KEY_ID, SECRET = "dummy-key-id", "dummy-secret"
+
+
+def environment(port, secret=SECRET):
+    """With these given, no client goes looking for a metadata service."""
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_REGION": "us-east-1",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+@contextlib.contextmanager
+def seaweedfs(folder, bucket):
+    """Yield the port of its S3 endpoint."""
+    weed = Path(sys.prefix) / "extras/tools/bin/weed"
+    assert weed.exists(), "`make test-full` installs SeaweedFS"
+    credentials = [{"accessKey": KEY_ID, "secretKey": SECRET}]
+    actions = ["Admin", "Read", "Write", "List"]
+    identity = {"name": "test", "credentials": credentials, "actions": actions}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [
+        f"{part}.port{kind}"
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    ]
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+        ports = {name: it.getsockname()[1] for name, it in zip(names, listeners, strict=True)}
+    command = [
+        *(weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
+        *("-s3", f"-s3.config={folder}/s3.json", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
+        *(f"-filer.localSocket={folder}/filer.sock", f"-s3.localSocket={folder}/s3.sock"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with open(folder / "weed.log", "w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+
+    def created():
+        assert process.poll() is None, (folder / "weed.log").read_text()
+        request = [
+            *("curl", "-sf", "--noproxy", "*", "-X", "PUT", "--user", f"{KEY_ID}:{SECRET}"),
+            *(
+                "--aws-sigv4",
+                "aws:amz:us-east-1:s3",
+                "-H",
+                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+            ),
+            f"http://127.0.0.1:{ports['s3.port']}/{bucket}",
+        ]
+        return subprocess.run(request, capture_output=True, timeout=30).returncode == 0
+
+    try:
+        wait_until(created, 90)
+        yield ports["s3.port"]
+    finally:
+        process.kill()
+        process.wait(20)
+
+
+class FaultyEndpoint(ThreadingHTTPServer):
+    """Keeps objects in memory. `status` answers every request; `stalled` methods wait."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.port = self.server_address[1]
+        self.objects, self.requests = {}, collections.Counter()
+        self.status, self.stalled = None, set()
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self.stalled = set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A client that gave up."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        endpoint = self.server
+        endpoint.requests[self.command] += 1
+        content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        wait_until(lambda: self.command not in endpoint.stalled, 600)
+        if endpoint.status:  # real endpoints quote the request's credentials too
+            status, body = (
+                endpoint.status,
+                f"<Error>{self.headers['Authorization']}</Error>".encode(),
+            )
+        elif self.command == "PUT":
+            status, body, endpoint.objects[self.path] = 200, b"", content
+        else:
+            status, body = (
+                (200, endpoint.objects[self.path]) if self.path in endpoint.objects else (404, b"")
+            )
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", '"0"')
+        self.send_header("Last-Modified", self.date_time_string())
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_PUT = do_GET

@@ -1,0 +1,131 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.l2 import endpoints
+from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
+from tests.support.memory import PagedKV, tokens_of
+from tests.support.servers import free_port, wait_until
+
+URL = "s3://bucket/some/prefix"
+PROMPT = tokens_of(0, 1024)
+
+
+@pytest.fixture
+def endpoint():
+    with contextlib.closing(endpoints.FaultyEndpoint()) as created:
+        yield created
+
+
+def assert_one_clean_warning(server, cause):
+    warnings = [line for line in server.log.splitlines() if "WARNING" in line]
+    assert len(warnings) == 1 and cause in warnings[0], warnings
+    assert not any(text in server.log for text in (endpoints.KEY_ID, "dummy", "Signature"))
+
+
+@pytest.mark.full
+def test_a_real_bucket_outlives_its_server_and_serves_another(start_server, tmp_path):
+    with endpoints.seaweedfs(tmp_path, "bucket") as port:
+        one, two = (
+            start_server("--l2", URL, *PATIENT, env=endpoints.environment(port)) for _ in "12"
+        )
+        store(one, PROMPT, PROMPT)
+        assert one.status()["l2_written_chunks_total"] == 4
+        restart(one)
+        store(one, PROMPT)
+        assert (load(two, PROMPT), load(two, tokens_of(1, 512))) == (1024, 0)
+        assert [flushed(it)["l2_written_chunks_total"] for it in (one, two)] == [0, 0]
+
+        denied = start_server("--l2", URL, *PATIENT, env=endpoints.environment(port, "dummy-wrong"))
+        assert (load(denied, PROMPT), store(denied, PROMPT), load(denied, PROMPT)) == (
+            0,
+            [1024],
+            1024,
+        )
+        assert_one_clean_warning(denied, "access is denied")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (503, "HTTP 503"),
+        (403, "access is denied"),
+        ("slow", "no answer in 2 s"),
+        ("dead", "does not answer"),
+    ],
+)
+def test_a_failing_endpoint_leaves_l1_working_with_one_warning(
+    start_server, endpoint, fault, cause
+):
+    port = free_port() if fault == "dead" else endpoint.port
+    deadline_s = 2 if fault == "slow" else 30
+    server = start_server(
+        "--l2", URL, "--l2-deadline-s", deadline_s, env=endpoints.environment(port)
+    )
+    endpoint.status = fault if isinstance(fault, int) else None
+    endpoint.stalled = {"HEAD", "GET", "PUT"} if fault == "slow" else set()
+    with MAPPED.client(server, PagedKV()) as client:
+        for seed in range(20):
+            tokens = tokens_of(seed, 1024)
+            assert client.lookup(tokens) == 0
+            assert client.store(tokens[:768], range(48)).result(30) == 768
+            assert client.lookup(tokens) == 768
+        assert load(server, tokens) == 768
+        assert not client.stats()["l2_healthy"] and client.stats()["l2_errors_total"]
+        assert_one_clean_warning(server, cause)
+        if fault != "dead":
+            endpoint.status, endpoint.stalled = None, set()
+            seeds = iter(range(100, 10**6))
+
+            def recovered():
+                client.lookup(tokens := tokens_of(next(seeds), 256))
+                client.store(tokens, range(16)).result(30)
+                return flushed(server)["l2_healthy"]
+
+            wait_until(recovered, 60)
+            assert "L2 works again" in server.log
+
+
+def test_stalled_writes_hold_none_of_l1(start_server, endpoint):
+    server = start_server("--l2", URL, size_gb=1 / 32, env=endpoints.environment(endpoint.port))
+    endpoint.stalled = {"PUT"}
+    with MAPPED.client(server, PagedKV(layers=4, width=1024, blocks=128)) as client:  # all of L1
+        for seed in range(3):
+            assert client.store(tokens_of(seed, 2048), range(128)).result(30) == 2048
+            wait_until(lambda: endpoint.requests["PUT"])
+    endpoint.stalled = set()
+    status = flushed(server)
+    assert status["l2_written_chunks_total"] + status["l2_dropped_chunks_total"] == 24
+    assert status["l2_dropped_chunks_total"] >= 12
+
+
+def test_requests_share_a_fetch_and_others_are_served_meanwhile(start_server, endpoint):
+    server = start_server("--l2", URL, *PATIENT, env=endpoints.environment(endpoint.port))
+    store(server, PROMPT)
+    assert all(path.startswith("/bucket/some/prefix/") for path in endpoint.objects)
+    server.clear()
+    store(server, other := tokens_of(1, 256))
+    endpoint.stalled = {"GET"}
+    endpoint.requests.clear()
+    with MAPPED.client(server, PagedKV()) as client, ThreadPoolExecutor(3) as pool:
+        lookups = [pool.submit(client.lookup, PROMPT) for _ in range(3)]
+        wait_until(lambda: endpoint.requests["GET"] == 4 and endpoint.requests["HEAD"] == 6)
+        assert load(server, other) == 256
+        endpoint.stalled = set()
+        assert [lookup.result(30) for lookup in lookups] == [1024] * 3
+    assert endpoint.requests["GET"] == 4
+
+
+def test_at_the_deadline_a_lookup_answers_with_what_is_there(start_server, endpoint):
+    server = start_server(
+        "--l2", URL, "--l2-deadline-s", 2, env=endpoints.environment(endpoint.port)
+    )
+    store(server, PROMPT)
+    server.clear()
+    store(server, PROMPT[:256])
+    endpoint.stalled = {"GET"}
+    assert load(server, PROMPT) == 256
+    endpoint.stalled = set()
+    wait_until(lambda: server.status()["chunks"] == 4)  # late arrivals serve the next request
+    assert load(server, PROMPT) == 1024

@@ -57,7 +57,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             service.tick()
             if signals or config.parent_pid not in (None, os.getppid()):
                 service.stop()
-                return bool(service.clients)  # until their copies have drained
+                return bool(service.sessions.clients)  # until their copies have drained
             return True
 
         # The index unlinks its own cycles, and a full collection would walk every entry.

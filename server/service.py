@@ -6,19 +6,19 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kvshm.server.cache import Cache, Lease, entry_bytes
-from kvshm.server.clients import MAX_CLIENTS, MAX_QUEUED, Client, Held, Respond
+from kvshm.server.clients import MAX_CLIENTS, Client, Held, Respond
 from kvshm.server.config import Config
 from kvshm.server.l1 import L1
-from kvshm.server.loop import Post, refusal, when_done
+from kvshm.server.loop import Post, refusal
+from kvshm.server.sessions import Sessions
 from kvshm.server.stats import Stats
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import SERVER, Key
+from kvshm.shm_layout.key import Key
 from kvshm.transport import messages as m
 from kvshm.transport.plan import Direction, Pieces
 
@@ -34,16 +34,15 @@ Handler = Callable[[Client, Any, Respond], None]
 class Service:
     def __init__(self, config: Config, key: Key, l1: L1, post: Post) -> None:
         self.cache = Cache()
-        self.clients: dict[int, Client] = {}
-        self.stats = Stats(config, self.cache, l1, self.clients)
+        self.sessions = Sessions(key, config.gid, self.cache, l1, post)
+        self.stats = Stats(config, self.cache, l1, self.sessions.clients)
         self.l2: Tier | None = None
-        self._config, self._key, self._l1, self._post = config, key, l1, post
+        self._config, self._l1 = config, l1
         self._lease_numbers = itertools.count(1)
-        self._stopping = False
         self._early_stores: collections.deque[tuple[int, m.Store, Respond]] = collections.deque()
         self._handlers: dict[type, Handler] = {
             m.Heartbeat: lambda client, body, respond: respond(m.Done()),
-            m.Probe: self._probe,
+            m.Probe: self.sessions.probe,
             m.Lookup: functools.partial(self._through_l2, self._lookup),
             m.Store: self._store,
             m.Retrieve: functools.partial(self._through_l2, self._retrieve),
@@ -54,15 +53,12 @@ class Service:
 
     def handle(self, session: int, body: m.Body, respond: Respond) -> None:
         """Raises only before it has responded or arranged to."""
-        client = self.clients.get(session)
         if handler := self._handlers.get(type(body)):
-            if not client or client.leaving:
-                raise Error("the server does not know this session; register again")
-            handler(client, body, respond)
+            handler(self.sessions.active(session), body, respond)
         elif isinstance(body, m.Register):
-            self._register(session, body, respond)
+            self.sessions.register(session, body, respond)
         elif isinstance(body, m.Unregister):
-            self._unregister(client, respond)
+            self.sessions.unregister(session, respond)
         elif isinstance(body, m.Status):
             respond(m.Report(self.status()))
         elif isinstance(body, m.Clear):
@@ -96,108 +92,12 @@ class Service:
     def tick(self) -> None:
         if self.l2:
             self.l2.tick()
-        for client in list(self.clients.values()):
-            if not self._key.is_alive(client.session):
-                self._dismiss(client)
+        self.sessions.dismiss_dead()
 
     def stop(self) -> None:
-        self._stopping = True
-        for client in list(self.clients.values()):
-            self._dismiss(client)
-
-    # Sessions
-
-    def _register(self, session: int, register: m.Register, respond: Respond) -> None:
-        if self._stopping:
-            raise Error("the server is shutting down; start it again")
-        if session == SERVER or session in self.clients or not self._key.is_alive(session):
-            raise Error("a session registers once, and only while it holds its lock")
-        if len(self.clients) >= MAX_CLIENTS:
-            raise Error(f"the server has {MAX_CLIENTS} clients, the limit; close some")
-        client = self.clients[session] = Client(session, register)
-
-        def finish(error: BaseException | None) -> None:
-            respond(refusal(error) if error else m.Done())
-            if error:
-                self._dismiss(client)
-            elif client.route:
-                log.info("%r rank %d registered on %s", client.label, client.rank, client.route)
-
-        if not client.copies_here:
-            finish(None)
-        else:
-            arguments = register, self._key.epoch, self._config.gid, self._l1
-            self._run(client, Direction.LOAD, lambda: client.open_route(*arguments), finish)
-
-    def _probe(self, client: Client, body: m.Probe, respond: Respond) -> None:
-        if not client.end:
-            raise Error("the server has no part in this route's copies")
-        self._run(
-            client,
-            Direction.LOAD,
-            client.end.probe,
-            lambda e: respond(refusal(e) if e else m.Done()),
-        )
-
-    def _unregister(self, client: Client | None, respond: Respond) -> None:
-        if not client:
-            return respond(m.Done())
-        # Any answer would count as the acknowledgement, so one past the limit must go without.
-        if len(client.farewells) < MAX_QUEUED:
-            client.farewells.append(respond)
-        self._dismiss(client)
-
-    def _dismiss(self, client: Client) -> None:
-        if not client.leaving:
-            client.leaving = True
-            self._close_when_drained(client)
-
-    def _close_when_drained(self, client: Client) -> None:
-        if client.running_jobs:
-            return
-        while client.held:
-            self.cache.release(client.held.popitem()[1].lease)
-
-        def forget(closed: Future[None] | None) -> None:
-            if closed and (error := closed.exception()):
-                log.warning("closing the route of %r failed: %s", client.label, error)
-            del self.clients[client.session]
-            client.end = None  # it refers back to the client, and keeps the rings mapped
-            for respond in client.farewells:
-                respond(m.Done())
-            if client.route:
-                log.info("%r rank %d left", client.label, client.rank)
-
-        if client.copies_here:
-            when_done(
-                client.lanes[Direction.LOAD].submit(client.on_close.close), self._post, forget
-            )
-        else:
-            forget(None)
-        for lane in client.lanes.values():
-            lane.shutdown(wait=False)
-
-    def _run(
-        self,
-        client: Client,
-        lane: Direction,
-        work: Callable[[], None],
-        finish: Callable[[BaseException | None], None],
-    ) -> None:
-        """Do `work` off the loop, then `finish` on it."""
-        if client.running_jobs >= MAX_QUEUED:
-            raise Error(f"this client has {MAX_QUEUED} copies waiting, the limit; let some finish")
-
-        def done(future: Future[None]) -> None:
-            finish(future.exception())
-            client.running_jobs -= 1
-            if client.leaving:
-                self._close_when_drained(client)
-
-        when_done(client.lanes[lane].submit(work), self._post, done)
-        client.running_jobs += 1
-
-    # The cache
+        if self.l2:
+            self.l2.stop_reading()  # it would reuse space that a dismissed client still views
+        self.sessions.dismiss_all()
 
     def _through_l2(
         self, handler: Handler, client: Client, body: m.Lookup | m.Retrieve, respond: Respond
@@ -207,9 +107,7 @@ class Service:
 
         def answer() -> None:
             try:
-                if client.leaving:
-                    raise Error("the session has ended")
-                handler(client, body, respond)
+                handler(self.sessions.active(client.session), body, respond)
             except Exception as error:
                 respond(refusal(error))
 
@@ -278,7 +176,7 @@ class Service:
                 if not error:
                     self.stats.count_transfer(client, held, held.lease.tokens)
 
-        self._run(client, copy.direction, work, finish)
+        self.sessions.run(client, copy.direction, work, finish)
         held.copying = True
 
     def _commit(self, client: Client, commit: m.Commit, respond: Respond) -> None:

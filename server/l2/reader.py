@@ -93,6 +93,10 @@ class Reader:
                 self._fetches.remove(fetch)
                 fetch.then(fetch.gained)
 
+    def give_up(self) -> None:
+        while self._fetches:
+            self._fetches.pop().then(False)
+
     def _survey(self, fetch: _Fetch, table: Table) -> list[tuple[int, int]]:
         groups = fetch.namespace.groups
 

@@ -54,6 +54,9 @@ class Tier:
         self._reader.advance()
         self._writer.collect()
 
+    def stop_reading(self) -> None:
+        self._reader.give_up()
+
     def close(self) -> None:
         self._writer.flush(FLUSH_S)
         if self._writer.queued:

@@ -148,18 +148,11 @@ class Engine:
             worker.start_load_kv(None)
         self.host.run_copies(self.copy_chance)
         self._admit(output)
-        names = list(output.num_scheduled_tokens)
-        sampled = [self._forward(name, output) for name in names]
-        fields = {"req_ids": names, "sampled_token_ids": sampled}
-        if configs.IS_0_32:
-            fields["req_id_to_index"] = {name: index for index, name in enumerate(names)}
+        sampled = [self._forward(name, output) for name in output.num_scheduled_tokens]
         for worker in self.workers:
             worker.wait_for_save()
         self.host.run_copies(self.copy_chance)
-        results = [
-            ModelRunnerOutput(**fields, kv_connector_output=_report(worker, output))
-            for worker in self.workers
-        ]
+        results = [report(worker, output, sampled) for worker in self.workers]
         return self._aggregator.aggregate(results) if len(results) > 1 else results[0]
 
     def _admit(self, output):
@@ -176,6 +169,10 @@ class Engine:
     def kv_of(self, request):
         positions = range(request.num_tokens, self.config.model_config.max_model_len + 8)
         tokens = [*request.all_token_ids, *(FIRST_OUTPUT_TOKEN + p for p in positions)]
+        if request.prompt_embeds is not None:
+            tokens[: request.num_prompt_tokens] = request.prompt_embeds.sum(1).long().tolist()
+        for image in request.mm_features:
+            tokens[image.mm_position.offset] += zlib.crc32(image.identifier.encode())
         return prefix_hashes(tokens, request.cache_salt)
 
     def _forward(self, name, output):
@@ -215,9 +212,10 @@ def _attend(pages, table, kv, start):
     return (words[blocks, offsets] == kv[first:, None]).all()
 
 
-def _report(worker, output):
+def report(worker, output, sampled):
+    """What a rank sends back at the end of a step."""
     results = worker.get_transfer_results(output.finished_req_ids)
-    report = KVConnectorOutput(
+    connector_output = KVConnectorOutput(
         finished_sending=results.finished_sending or None,
         finished_recving=results.finished_recving or None,
         failed_recving=results.failed_recving,
@@ -225,4 +223,8 @@ def _report(worker, output):
         kv_connector_worker_meta=worker.build_connector_worker_meta(),
     )
     worker.clear_connector_metadata()
-    return report
+    names = list(output.num_scheduled_tokens)
+    fields = {"req_id_to_index": {n: i for i, n in enumerate(names)}} if configs.IS_0_32 else {}
+    return ModelRunnerOutput(
+        req_ids=names, sampled_token_ids=sampled, kv_connector_output=connector_output, **fields
+    )

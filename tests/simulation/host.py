@@ -226,8 +226,8 @@ class Lane:
     has happened is played back, one new request or copy takes place, and the next one pauses it.
     """
 
-    def __init__(self, link, memory):
-        self.link, self.memory = link, memory
+    def __init__(self, link, memory, direction):
+        self.link, self.memory, self.direction = link, memory, direction
         self.waiting = collections.deque()
         self.session = None
         self.stuck = False  # in its next copy
@@ -294,7 +294,7 @@ class SteppedTransfers(Transfers):
     """The real stores and loads, on lanes in place of threads."""
 
     def __init__(self, link, tensors):
-        self._lanes = {direction: Lane(link, tensors.memory) for direction in Direction}
+        self._lanes = {d: Lane(link, tensors.memory, d) for d in Direction}
         link.host.lanes += self._lanes.values()
 
     def _submit(self, direction, work):

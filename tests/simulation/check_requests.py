@@ -1,0 +1,388 @@
+"""One behaviour at a time, on the simulation's engine. Every block read is still checked."""
+
+import itertools
+import logging
+import logging.handlers
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
+import torch
+import vllm
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+
+from kvshm.connector.link import STALL_S
+from kvshm.connector.vllm import worker
+from kvshm.transport.messages import KEY_BYTES
+from tests.simulation.configs import Layer
+from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
+from tests.simulation.host import Host
+
+CHUNK = 8
+PROMPT = list(range(1, 36))  # four chunks and a bit
+FULL, STATE = Layer(), Layer("recurrent", padded_bytes=32)
+_names = map(str, itertools.count())
+
+
+@pytest.fixture
+def host():
+    with Host(random.Random(0), CHUNK).installed() as host:
+        yield host
+
+
+@pytest.fixture
+def lines():
+    log, handler = logging.getLogger("kvshm"), logging.handlers.BufferingHandler(1000)
+    handler.setLevel(logging.WARNING)
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    log.removeHandler(handler)
+    log.setLevel(level)
+
+
+def start(host, layers=(FULL,), spare_blocks=200, sections=None, **options):
+    config = configs.changed(configs.make_config(**options), **sections or {})
+    named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
+    return Engine(host, config, [named] * config.parallel_config.world_size, spare_blocks)
+
+
+def run(engine, until=None):
+    for _ in range(500):
+        if until() if until else not engine.busy:
+            return
+        engine.host.pass_time(0.001)
+        engine.step()
+    raise AssertionError("the engine hangs")
+
+
+def serve(engine, prompt=PROMPT, *arguments, **options):
+    """Return the tokens that it hit."""
+    engine.jobs.clear()
+    engine.add(next(_names), prompt, *arguments, **options)
+    run(engine)
+    engine.check_idle()
+    return sum(len(job.retrieve.keys) // KEY_BYTES * CHUNK for job in loads(engine))
+
+
+def loads(engine):
+    return [job for jobs in engine.jobs for job in jobs.loads]
+
+
+def cached_tokens(host):
+    return host.cache.index.whole_entries * CHUNK
+
+
+def test_this_is_the_release_that_was_asked_for():
+    assert vllm.__version__.startswith(os.environ.get("KVSHM_TEST_VLLM", "0."))
+
+
+# Roles and options
+
+
+def test_a_producer_stores_even_its_first_request_and_never_loads(host):
+    producer = start(host, role="kv_producer")
+    assert serve(producer) == 0
+    assert cached_tokens(host) == 32
+    assert serve(producer) == 0
+    assert serve(start(host)) == 32
+
+
+def test_a_consumer_loads_and_never_stores(host):
+    consumer = start(host, role="kv_consumer")
+    assert (serve(consumer), cached_tokens(host)) == (0, 0)
+    serve(start(host), PROMPT[:20])
+    assert (serve(consumer), cached_tokens(host)) == (16, 16)
+
+
+@pytest.mark.parametrize("prefix", ["kvshm.", "lmcache."])
+@pytest.mark.parametrize(
+    ("option", "value", "stored", "hit"),
+    [
+        ("skip_save", True, 0, 32),
+        ("skip_save", False, 32, 32),
+        ("skip_load", True, 32, 0),
+        ("max_offload_tokens", 0, 0, 32),
+        ("max_offload_tokens", 23, 16, 32),
+        ("max_offload_tokens", 1000, 32, 32),
+    ],
+)
+def test_a_request_option_has_its_effect_and_no_other(host, prefix, option, value, stored, hit):
+    engine, params = start(host), {prefix + option: value}
+    serve(engine, PROMPT, 10, params)
+    assert cached_tokens(host) == stored
+    serve(engine)
+    assert serve(engine, PROMPT, 1, params) == hit
+
+
+@pytest.mark.parametrize("params", [{"kvshm.max_offload_tokens": "many"}, {"kvshm.skip_save": []}])
+def test_a_request_with_a_bad_option_is_served_uncached(host, lines, params):
+    serve(start(host), PROMPT, 1, params)
+    assert cached_tokens(host) == 0
+    assert [next(iter(params)) in line for line in lines()] == [True]
+
+
+def test_prompt_logprobs_are_computed_and_their_kv_is_stored(host):
+    engine = start(host)
+    assert [serve(engine, logprobs=0), serve(engine, logprobs=0), serve(engine)] == [0, 0, 32]
+
+
+def test_a_second_pass_sends_no_store(host):
+    engine = start(host)
+    serve(engine, PROMPT, 20)
+    assert serve(engine, PROMPT, 20) == 32
+    assert not any(jobs.stores for jobs in engine.jobs)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize(("save_decode", "stored"), [(False, 32), (True, 64)])
+def test_a_resumed_request_stores_its_output_only_if_that_is_asked_for(
+    host, async_scheduling, save_decode, stored
+):
+    settings = {"save_decode_cache": save_decode}
+    engine = start(host, settings=settings, async_scheduling=async_scheduling)
+    request = engine.add("a", PROMPT, 32)
+    run(engine, lambda: request.num_tokens > 58)
+    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0.0)
+    host.cache.clear()
+    engine.scheduler.reset_connector_cache()  # so that it offers everything again
+    run(engine)
+    assert (request.num_preemptions, cached_tokens(host)) == (1, stored)
+    answer = [FIRST_OUTPUT_TOKEN + position for position in range(35, 67)]
+    assert serve(engine, PROMPT + answer) == stored
+
+
+# What keeps requests apart
+
+
+def test_a_salt_hits_only_itself(host):
+    serve(start(host), cache_salt="a")
+    assert [serve(start(host), cache_salt=salt) for salt in ("b", None, "a")] == [0, 0, 32]
+
+
+def serve_image(engine, identifier):
+    engine.scheduler.max_num_encoder_input_tokens = 100
+    engine.scheduler.encoder_cache_manager = EncoderCacheManager(100)
+    image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(18, 4))
+    return serve(engine, mm_features=[image])
+
+
+def test_a_hit_ends_before_an_image_that_differs(host):
+    serve_image(start(host), "cat")
+    assert [serve_image(start(host), name) for name in ("dog", "cat")] == [16, 32]
+
+
+def test_images_that_vllm_names_by_a_counter_run_uncached(host):
+    media = vllm.config.MultiModalConfig(mm_processor_cache_gb=0)
+    engine = start(host)
+    engine.config.model_config.multimodal_config = media
+    serve_image(engine, "renderer0-mm-0")
+    assert cached_tokens(host) == 0
+
+
+def test_a_hit_ends_before_a_prompt_embedding_that_differs(host):
+    first, second = torch.ones(35, 4), torch.ones(35, 4)
+    second[18, 0] = 5
+    serve(start(host), None, prompt_embeds=first)
+    assert [serve(start(host), None, prompt_embeds=e) for e in (second, first)] == [16, 32]
+
+
+@pytest.mark.parametrize(("replaced", "stored"), [(False, 32), (True, 0)])
+def test_an_adapter_replaced_while_its_request_waits_is_not_stored(
+    host, tmp_path, replaced, stored
+):
+    (weights := tmp_path / "adapter_model.safetensors").write_bytes(b"old")
+    engine = start(host)
+    engine.add("a", PROMPT, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+    if replaced:
+        weights.write_bytes(b"newer")
+    run(engine)
+    assert cached_tokens(host) == stored
+
+
+# Resets
+
+
+def test_two_engines_reset_once_each_share_nothing(host):
+    engines = [start(host), start(host)]
+    serve(engines[0])
+    for weights, engine in enumerate(engines, 1):
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        engine.weights = weights
+    assert [serve(engine) for engine in engines * 2] == [0, 0, 32, 32]
+    assert serve(start(host)) == 32, "an engine that was not reset keeps the old entries"
+
+
+def test_stores_in_flight_and_requests_under_way_are_unreachable_after_a_reset(host):
+    engine = start(host, step_tokens=16)
+    engine.copy_chance = 0
+    engine.add("a", PROMPT)
+    run(engine, lambda: any(jobs.stores for jobs in engine.jobs))
+    assert engine.scheduler.reset_connector_cache()
+    engine.weights, engine.copy_chance = 1, 1
+    run(engine)
+    assert cached_tokens(host) == 16, "the store from before the reset, and none after it"
+    assert [serve(engine), serve(engine)] == [0, 32]
+
+
+# Late loads
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("cause", ["stall", "mq_timeout"])
+def test_a_late_load_fails_once_and_its_blocks_stay_held_until_it_ends(host, cause, ranks):
+    engine = start(host, settings={"kvshm.mq_timeout": 50}, tensor_ranks=ranks)
+    serve(engine)
+    host.seen.clear()
+    late = [lane for lane in host.lanes if lane.direction == "load"][-1]
+    late.stuck = True
+    request = engine.add("late", PROMPT, 5)
+    run(engine, lambda: late.session)
+    if cause == "stall":
+        host.stall()
+    host.pass_time({"stall": STALL_S, "mq_timeout": 50}[cause] - 0.1)
+    engine.step()
+    assert not host.seen["loads"]
+    host.pass_time(0.1)
+    run(engine, request.is_finished)
+    assert (host.seen["loads"], host.seen["failed loads"]) == (1, 1)
+    host.pass_time(1000)
+    engine.step()
+    (held,) = loads(engine)[-1].block_ids
+    assert [engine.pool.blocks[block].ref_cnt for block in held] == [1] * 8
+    late.stuck = False
+    host.resume()
+    run(engine)
+    engine.check_idle()
+    assert host.seen["loads"] == 1
+
+
+def test_an_overdue_store_frees_its_source_and_is_never_committed(host):
+    engine = start(host, settings={"kvshm.mq_timeout": 50})
+    (lane,) = (lane for lane in host.lanes if lane.direction == "store")
+    lane.stuck = True
+    run(engine, engine.add("a", PROMPT).is_finished)
+    assert engine.pool.get_num_free_blocks() == engine.pool.num_gpu_blocks - 1 - 8
+    host.pass_time(51)
+    run(engine)
+    engine.check_idle()
+    lane.stuck = False
+    host.run_copies()
+    assert not host.cache.index.entries and not host.cache.index.leased_entries
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[FULL], [FULL, Layer("sliding", window=9)], [STATE, FULL]],
+    ids=["full", "swa", "ssm"],
+)
+@pytest.mark.parametrize("spare_blocks", range(11, 34, 2))
+def test_stuck_loads_leave_room_for_one_longest_request(host, layers, spare_blocks):
+    options = {"prefix_caching": STATE in layers, "step_tokens": 32}
+    prompts = [[number] * 33 for number in range(1, 7)]
+    warm = start(host, layers, **options)
+    for prompt in prompts:
+        serve(warm, prompt)
+    engine = start(host, layers, spare_blocks, **options)
+    serve(engine, [9])
+    host.lanes[-1].stuck = host.lanes[-2].stuck = True
+    for prompt in prompts:
+        engine.add(next(_names), prompt)
+    run(engine, lambda: loads(engine) and len(engine.jobs) > 10)
+    held = [sum(map(len, job.block_ids)) for job in loads(engine)]
+    assert spare_blocks - held[0] < sum(held) <= spare_blocks
+    host.stall()
+    host.pass_time(1)
+    engine.add("longest", [8] * 90, 5)
+    run(engine, lambda: not engine.scheduler.has_unfinished_requests())
+
+
+def test_loads_past_the_cap_wait_their_turn_and_still_hit(host):
+    engine = start(host, spare_blocks=0)
+    prompts = [[number] * 33 for number in range(1, 5)]
+    for prompt in prompts:
+        serve(engine, prompt)
+    engine.jobs.clear()
+    for prompt in prompts:
+        engine.add(next(_names), prompt)
+    run(engine)
+    assert [len(jobs.loads) for jobs in engine.jobs if jobs.loads] == [1] * 4
+
+
+# What runs uncached
+
+
+def check_uncached(engine, lines, reason):
+    engine.add("a", PROMPT)
+    engine.add("b", PROMPT)
+    run(engine)
+    assert not engine.host.cache.index.entries
+    assert ["runs uncached" in line and reason in line for line in lines()] == [True], lines()
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("ChunkedLocalAttention group", {"layers": [FULL, Layer("chunked", window=16)]}),
+        ("--enable-prefix-caching", {"layers": [Layer("recurrent", 96)]}),
+        ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
+        ("start the server with --chunk-size 12", {"layers": [Layer(block_tokens=12)]}),
+    ],
+)
+def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines, reason, options):
+    check_uncached(start(host, **options), lines, reason)
+
+
+@pytest.mark.parametrize(
+    ("reason", "layers", "sections"),
+    [
+        ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
+        ("speculative decoding", [STATE], {"speculative_config": SimpleNamespace(method="ngram")}),
+        ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
+        ("context parallelism", [FULL], {"parallel_config": {"prefill_context_parallel_size": 2}}),
+    ],
+)
+def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
+    engine = start(host, layers, prefix_caching=True)
+    connector = engine.scheduler.connector
+    connector._scheduler, connector._vllm_config = None, configs.changed(engine.config, **sections)
+    connector.bind_kv_cache_manager(engine.scheduler.kv_cache_manager)
+    check_uncached(engine, lines, reason)
+
+
+def test_a_group_that_vllm_keeps_from_connectors_gets_one_line(host, lines, monkeypatch):
+    monkeypatch.setattr(configs.specs.KVCacheConfig, "prefix_cacheable_group_ids", ())
+    check_uncached(start(host), lines, "does not let a connector restore")
+
+
+def test_tensors_that_are_not_paged_get_one_line(host, lines):
+    engine = start(host, tensor_ranks=2)
+    engine.workers[1].register_kv_caches({"layers.0": torch.zeros(2, 300, 4)})
+    check_uncached(engine, lines, "layers.0 is not paged")
+
+
+def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
+    boots = iter("ab")
+    monkeypatch.setattr(worker, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
+    check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
+
+
+def test_ranks_with_a_scheduler_each_get_one_line(host, lines):
+    config = configs.make_config(tensor_ranks=2)
+    check_uncached(Engine(host, config, [{"layers.0": FULL}]), lines, "a scheduler of its own")
+
+
+@pytest.mark.skipif(configs.IS_0_32, reason="0.32 sees the state of every stage")
+def test_recurrent_state_that_only_a_later_stage_has_gets_one_line(host, lines):
+    config = configs.make_config(pipeline_ranks=2, prefix_caching=True)
+    engine = Engine(host, config, [{"layers.0": FULL}, {"layers.1": STATE}])
+    serve(engine)
+    assert not host.cache.index.entries
+    assert ["the first stage lacks" in line for line in lines()] == [True]

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-_SMALLEST_KERNEL_BLOCK = 16
+_WHOLE_BLOCKS = 16, 32, 64  # no CUDA kernel takes a part of one of these, yet not the whole
 
 
 def preferred_layout(vllm_config: Any) -> str | None:
@@ -29,7 +29,7 @@ def _may_split_blocks(config: Any) -> bool:
         or model.use_mla
         or config.speculative_config
         or cache.kv_cache_dtype_skip_layers
-        or (cache.block_size or 0) > _SMALLEST_KERNEL_BLOCK
+        or cache.block_size not in _WHOLE_BLOCKS
     )
 
 

@@ -4,12 +4,19 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import vllm
 from vllm.config import CacheConfig, KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 
 from kvshm.connector.vllm import layout, plugin
 from kvshm.connector.vllm.connector import KVShmConnector
+from tests.cuda import stand_in
+from tests.cuda.buffers import device_buffer
+from tests.cuda.helpers import routes_in_use
+from tests.simulation import configs
+from tests.support.servers import wait_until
 
 plugin.register()
 OURS = {"kv_connector": "KVShmConnector", "kv_role": "kv_both"}
@@ -48,6 +55,7 @@ def test_a_backend_that_refuses_the_layout_has_its_way():
         {"model": {"is_hybrid": True}},
         {"model": {"use_mla": True}},
         {"cache": {"block_size": 48}},
+        {"cache": {"block_size": 256}},
         {"cache": {"kv_cache_dtype_skip_layers": ["0"]}},
         {"draft": object()},
     ],
@@ -75,3 +83,33 @@ def test_vllm_is_told_to_allocate_exportable_memory_unless_the_ring_is_named():
 def test_only_a_named_cuda_ipc_refuses_sleep_mode():
     names = ("auto", "cuda_ipc", "ring")
     assert [KVShmConnector.supports_sleep_mode(transfer(n)) for n in names] == [True, False, True]
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_in
+@pytest.mark.parametrize(("vmm", "route"), [(False, "cuda_ipc"), (True, "ring")])
+def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, route):
+    config = configs.make_config(layout="BLHNC", settings={"kvshm.port": server.port})
+    layers = {f"layers.{n}": configs.Layer(block_tokens=16, head_size=64) for n in range(4)}
+    (cache_config,) = configs.plan_caches(config, [layers], spare_blocks=8)
+    views = configs.allocate(config, cache_config)
+    buffer = device_buffer(views["layers.0"].untyped_storage().nbytes(), vmm=vmm)
+    kv = {
+        name: buffer.tensor(view.dtype, view.shape, view.stride(), view.storage_offset())
+        for name, view in views.items()
+    }
+    connector = KVShmConnector(config, KVConnectorRole.WORKER, cache_config)
+    panel = stand_in.panel(server.process.pid)
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)):
+        connector.register_kv_caches(kv)
+    (regions,) = connector._worker._tensors.memory.groups
+    assert regions.lengths.tolist() == [4 * 16 * 2 * 64 * 4]  # one piece for all four layers
+    for _ in range(2):
+        wait_until(lambda: routes_in_use(server) == [route])
+        assert panel.open_handles == (route == "cuda_ipc")
+        for _ in range(2):  # vLLM may repeat either hook
+            connector.unregister_kv_caches()
+            assert (panel.open_handles, routes_in_use(server)) == (0, [])
+        connector.restore_kv_caches()
+        connector.restore_kv_caches()
+    connector.shutdown()

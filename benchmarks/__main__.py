@@ -9,7 +9,7 @@ from benchmarks.support import parts
 from benchmarks.support.remote import ROOT, Process
 
 # These print their own results, which are kept as text.
-SCRIPTS = "planning", "scheduler_step", "l2", "outage", "gpu"
+SCRIPTS = "planning", "scheduler_step", "l2", "gpu"
 
 
 def main():
@@ -48,20 +48,14 @@ def _run_part(name, options):
 
 
 def _run_script(name, options):
-    if options.quick and not options.only:
-        raise parts.Skipped("it has no quick form")
-    if name == "gpu" and not _has_gpu():
-        raise parts.Skipped("it needs a GPU")
-    with Process([sys.executable, "-m", f"benchmarks.{name}"]) as script:
-        if script.process.wait():
+    with Process(
+        [sys.executable, "-m", f"benchmarks.{name}", *["--quick"] * options.quick]
+    ) as script:
+        if (status := script.process.wait()) == parts.SKIPPED_STATUS:
+            raise parts.Skipped(script.log.strip())
+        if status:
             raise script.failure(f"benchmarks.{name} failed")
         return {"output": script.log}
-
-
-def _has_gpu():
-    import torch
-
-    return torch.cuda.is_available()
 
 
 if __name__ == "__main__":

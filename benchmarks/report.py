@@ -4,12 +4,23 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import clients, engine, growth, idle, lookup, pieces, pools, throughput, trace
+from benchmarks import (
+    clients,
+    engine,
+    growth,
+    idle,
+    lookup,
+    outage,
+    pieces,
+    pools,
+    throughput,
+    trace,
+)
 from benchmarks.support import parts
 
 PARTS = {
     part.__name__.removeprefix("benchmarks."): part
-    for part in (throughput, pieces, clients, lookup, growth, pools, idle, engine, trace)
+    for part in (throughput, pieces, clients, lookup, growth, pools, idle, engine, outage, trace)
 }
 
 

@@ -11,18 +11,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-import kvshm
 from benchmarks.support import parts
 from benchmarks.support.parts import Table, Target
 from benchmarks.support.remote import Remote
 from benchmarks.support.servers import KVShmServer
 from kvshm._bench.figures import cores
 from kvshm._bench.geometry import LLAMA_8B
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import Pool
+from kvshm.transport import messages as m
+from kvshm.transport.address import Address
+from kvshm.transport.session import Session
 
 CHUNK_TOKENS = 512  # the trace has one id for as many
 PIECE_TOKENS = 8192  # a step of chunked prefill
 WAYS = {"whole": "kvshm", "pieces": "kvshm, stored in pieces", "uncapped": "kvshm, no prompt cap"}
 _ENTRY_BYTES = 4096  # hit rates do not depend on it
+_NAMESPACE = m.Namespace(b"trace", CHUNK_TOKENS, (m.Group(1, 0, (_ENTRY_BYTES,)),))
+_TIMEOUT_S = 60
 
 
 class Request(NamedTuple):
@@ -60,11 +66,11 @@ def measure(options):
     def replay(job):
         with Remote("benchmarks.trace:Replay", *job) as remote:
             outcome = remote.call("run", options.trace.resolve(), limit)
-        parts.say(f"    {job[0]} chunks, {job[1]}")
+        parts.say(f"    {job[0]} chunks, {job[1]}: {outcome['hits']} hits")
         return outcome
 
-    jobs = list(itertools.product(capacities, WAYS))
-    with ThreadPoolExecutor(min(cores(), len(jobs))) as pool:  # nothing here is timed
+    jobs = [(capacity, way) for way in WAYS for capacity in capacities]
+    with ThreadPoolExecutor(2 * cores()) as pool:  # nothing here is timed
         outcomes = dict(zip(jobs, pool.map(replay, jobs), strict=True))
     rows = {
         str(capacity): {way: outcomes[capacity, way] for way in WAYS}
@@ -76,44 +82,76 @@ def measure(options):
 
 
 class Replay:
-    """Each request is retrieved, checked and stored. A chunk's bytes are its id in the trace."""
+    """Each request is retrieved, checked and stored. A chunk's key and bytes are its id.
+
+    This speaks the `mapped` protocol itself. It need not wait for every reply, as `kvshm.Client`
+    does, and so gets through the trace several times sooner.
+    """
 
     def __init__(self, capacity, way):
-        self._capacity, self._way = capacity, way
-        self._stack = contextlib.ExitStack()
-        self._server = self._stack.enter_context(KVShmServer(capacity * _ENTRY_BYTES, CHUNK_TOKENS))
-        self._server.wait_for_pool()
+        self._way = way
+        with contextlib.ExitStack() as stack:
+            self._server = stack.enter_context(KVShmServer(capacity * _ENTRY_BYTES, CHUNK_TOKENS))
+            self._server.wait_for_pool()
+            if (size_bytes := self._server.status()["capacity_bytes"]) != capacity * _ENTRY_BYTES:
+                raise RuntimeError(f"a pool of {size_bytes} bytes does not hold {capacity} chunks")
+            self._session = Session(Address.parse(self._server.url), _TIMEOUT_S)
+            stack.callback(self._session.end, Error("the replay is over"))
+            self._session.call(m.Register("trace", "trace", "mapped", 0, (_ENTRY_BYTES,)), m.Done)
+            self._channel = stack.enter_context(contextlib.closing(self._session.open_channel()))
+            self._pool = Pool.open(self._session.epoch)
+            self.close = stack.pop_all().close
+        self._entries = self._pool.array.view(np.int64).reshape(-1, _ENTRY_BYTES // 8)
+        self._owed = []  # releases and commits, which go ahead of the next request
 
     def run(self, path, limit):
-        import torch
+        hits, sampled = 0, itertools.count(-1, -1)  # sampled output is never the same twice
+        uncapped = self._way == "uncapped"
+        for request in read(path, limit):
+            chunks = request.chunks
+            total = (request.input_length + request.output_length * uncapped) // CHUNK_TOKENS
+            ids = np.array([*chunks, *itertools.islice(sampled, total - len(chunks))], np.int64)
+            keys = ids.repeat(m.KEY_BYTES // 8).tobytes()
+            retrieve = m.Retrieve(_NAMESPACE, keys[: len(chunks) * m.KEY_BYTES], [0])
+            step = PIECE_TOKENS // CHUNK_TOKENS if self._way == "pieces" else max(total, 1)
+            for start in range(0, total, step):
+                end = min(start + step, total)
+                offer = keys[: end * m.KEY_BYTES], [list(range(start, end))]
+                store = m.Store(_NAMESPACE, *offer, request.input_length, uncapped)
+                if start:
+                    (reserved,) = self._exchange((store, m.Reserved))
+                else:
+                    found, reserved = self._exchange((retrieve, m.Found), (store, m.Reserved))
+                    hits += self._read(found, ids)
+                if reserved.lease:
+                    self._entries[_rows(reserved.extents)] = ids[reserved.chunks[0], None]
+                    self._owed.append((m.Commit(reserved.lease), m.Done))
+        self._exchange()
+        return {"hits": hits, "written": self._server.status()["stored_chunks_total"]}
 
-        requests = read(path, limit)
-        blocks = np.arange(max(r.input_length + r.output_length for r in requests) // CHUNK_TOKENS)
-        kv = np.zeros((len(blocks), _ENTRY_BYTES // 8), np.int64)
-        hits = 0
-        with kvshm.connect(self._server.url, "trace", "mapped", self._way == "uncapped") as client:
-            client.register([torch.from_numpy(kv)], CHUNK_TOKENS)
-            for number, request in enumerate(requests):
-                prompt = np.repeat(request.hash_ids, CHUNK_TOKENS)[: request.input_length]
-                ids = np.array(request.chunks, np.int64)[:, None]
-                kv[: len(ids)] = -1
-                found = client.retrieve(prompt, blocks).result() // CHUNK_TOKENS
-                if (kv[:found] != ids[:found]).any():
-                    raise RuntimeError(f"request {number} got wrong bytes")
-                hits += found
-                kv[: len(ids)] = ids
-                # Sampled output is never the same twice.
-                tokens = np.concatenate([prompt, np.full(request.output_length, -1 - number)])
-                steps = range(PIECE_TOKENS, len(prompt), PIECE_TOKENS)
-                for end in (*(steps if self._way == "pieces" else ()), len(tokens)):
-                    client.store(tokens[:end], blocks, prompt_len=len(prompt)).result()
-            status = client.stats()
-        if status["capacity_bytes"] != self._capacity * _ENTRY_BYTES:
-            raise RuntimeError(f"the pool is {status['capacity_bytes']} bytes, not as asked")
-        return {"hits": hits, "written": status["stored_chunks_total"]}
+    def _read(self, found, ids):
+        if found.lease:
+            if (self._entries[_rows(found.extents)] != ids[: found.chunks, None]).any():
+                raise RuntimeError(f"the prompt that begins with {ids[:3]} got wrong bytes")
+            self._owed.append((m.Release(found.lease, used=True), m.Done))
+        return found.chunks
 
-    def close(self):
-        self._stack.close()
+    def _exchange(self, *requests):
+        """Each is a message and the type of its answer. Returns the answers."""
+        owed, self._owed = self._owed, []
+        for body, _ in (*owed, *requests):
+            self._channel.send(body)
+        answers = []
+        for _, expected in (*owed, *requests):
+            if not (reply := self._channel.receive(_TIMEOUT_S)):
+                raise self._server.failure("the server gave no answer")
+            answers.append(self._session.unpack(reply, expected))
+        return answers[len(owed) :]
+
+
+def _rows(extents):
+    """Entries are all one size, so each is one extent."""
+    return np.frombuffer(extents, "<i8")[::2] // _ENTRY_BYTES
 
 
 def _prefix_hits(chunks, cache):

@@ -63,7 +63,7 @@ class _Server(Process):
 
 
 class KVShmServer(_Server):
-    def __init__(self, pool_bytes, chunk_size=256, module="kvshm"):
+    def __init__(self, pool_bytes, chunk_size=256, module="kvshm", flags=()):
         # The watermark is the way to a pool under the least that --l1-size-gb takes.
         size_bytes = max(pool_bytes, MIN_POOL_BYTES)
         super().__init__(
@@ -71,6 +71,7 @@ class KVShmServer(_Server):
                 *(sys.executable, "-m", module, "server", "--chunk-size", chunk_size),
                 *("--l1-size-gb", size_bytes / GIB),
                 *("--eviction-trigger-watermark", pool_bytes / size_bytes),
+                *flags,
             ]
         )
         self.pool_bytes = pool_bytes

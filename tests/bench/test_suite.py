@@ -56,4 +56,4 @@ def test_every_part_runs_at_small_sizes(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--results", results, "--trace", path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(parts.load(results)) == set(report.PARTS)
+    assert set(parts.load(results)) >= set(report.PARTS)

@@ -7,9 +7,10 @@ The first rank to store an entry reserves room for every shard; the entry is vis
 shard is committed. One that some rank never completes just ages out, or a later store finishes it.
 """
 
+import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 
 import msgspec
@@ -59,15 +60,16 @@ class Cache:
             skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
             lease.chunks.append(list(group.needed_chunks(hit)[skip_entries:]))
             start, end = shard_span(group, rank)
-            skip_bytes = skip_blocks * group.block_bytes[rank]
-            for chunk in lease.chunks[-1]:
-                entry = row[chunk]
-                assert entry
-                self.index.lease(entry)
-                lease.entries.append(entry)
-                extents.append(arena.cut(entry.extents, start + skip_bytes, end))
-                lease.size_bytes += end - start - skip_bytes
-                skip_bytes = 0
+            if entries := [entry for chunk in lease.chunks[-1] if (entry := row[chunk])]:
+                skip_bytes = skip_blocks * group.block_bytes[rank]
+                shards = _shard_extents(group, rank, entries)
+                if skip_bytes:
+                    shards[0] = arena.cut(shards[0], skip_bytes, end - start)
+                extents += shards
+                lease.entries += entries
+                lease.size_bytes += (end - start) * len(entries) - skip_bytes
+        for entry in lease.entries:
+            self.index.lease(entry)
         lease.extents = b"".join(extents)
         return hit, lease
 
@@ -93,7 +95,7 @@ class Cache:
             lease.chunks.append(list(claimed))
             lease.entries += claimed.values()
             lease.size_bytes += (end - start) * len(claimed)
-            extents += (arena.cut(entry.extents, start, end) for entry in claimed.values())
+            extents += _shard_extents(group, rank, claimed.values())
         lease.extents = b"".join(extents)
         return lease, unfit
 
@@ -190,18 +192,28 @@ class Cache:
         self.index.refresh(filter(None, reversed(by_chunk)))
 
 
+@functools.lru_cache(256)
 def entry_bytes(group: Group) -> int:
     return sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes)
 
 
+@functools.lru_cache(256)
 def shard_span(group: Group, rank: int) -> tuple[int, int]:
     start = sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes[:rank])
     return start, start + group.block_bytes[rank] * group.entry_blocks
 
 
-def key_prefixes(namespace: Namespace) -> list[bytes]:
+def _shard_extents(group: Group, rank: int, entries: Iterable[Entry]) -> list[bytes]:
+    start, end = shard_span(group, rank)
+    if end - start == entry_bytes(group):
+        return [entry.extents for entry in entries]
+    return [arena.cut(entry.extents, start, end) for entry in entries]
+
+
+@functools.lru_cache(64)
+def key_prefixes(namespace: Namespace) -> tuple[bytes, ...]:
     digest = hashlib.sha256(msgspec.msgpack.encode(namespace)).digest()[:14]
-    return [digest + number.to_bytes() for number in range(len(namespace.groups))]
+    return tuple(digest + number.to_bytes() for number in range(len(namespace.groups)))
 
 
 def resume_point(groups: Sequence[Group], limit: int, has: Callable[[int, int], bool]) -> int:

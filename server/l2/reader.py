@@ -41,12 +41,11 @@ class _Fetch:
     awaited: set[Entry] = field(default_factory=set)
     gained: bool = False
 
-    @functools.cached_property
-    def _prefixes(self) -> list[bytes]:
-        return key_prefixes(self.namespace)
-
     def key(self, number: int, chunk: int) -> bytes:
-        return self._prefixes[number] + self.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+        return (
+            key_prefixes(self.namespace)[number]
+            + self.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+        )
 
 
 class Reader:

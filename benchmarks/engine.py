@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import itertools
 import random
 import time
 from functools import partial
@@ -18,6 +17,7 @@ _CHUNK_TOKENS = 256
 _TAIL_TOKENS = 16  # past the last chunk, and under a block, so that all three hit the same length
 _OUTPUT_TOKENS = 8
 _LOGPROB_TOLERANCE = 1e-3
+_PEER_ROUNDS = 4  # with no hits; no target rests on them, and they are slow
 _SPIN_S = 1.1  # LMCache needs a worker process, which spins for a second after its last step
 _SETTINGS = {
     "dtype": "float32",  # bfloat16 is several times slower on a CPU without AMX
@@ -136,9 +136,10 @@ def _without_hits(engines, rounds):
     """Each round's new prompt goes to every engine, and the share is taken within the round."""
     names = [name for name in (PLAIN, KVSHM, LMCACHE) if name in engines]
     seconds = {name: [] for name in names}
-    for _, order in zip(range(rounds), itertools.cycle((names, names[::-1]))):
+    for number in range(rounds):
+        order = names if number < _PEER_ROUNDS else [PLAIN, KVSHM]
         prompts, replies = [_prompt(_CHUNK_TOKENS)], {}
-        for name in order:
+        for name in reversed(order) if number % 2 else order:
             taken_s, replies[name] = engines[name].generate(prompts, _OUTPUT_TOKENS)
             seconds[name].append(taken_s)
         if any(reply[0][:2] != (0, replies[PLAIN][0][1]) for reply in replies.values()):
@@ -147,7 +148,7 @@ def _without_hits(engines, rounds):
     return {
         name: {
             "tokens_per_s": summarize([tokens / s for s in each]),
-            "of_plain": summarize([p / s for p, s in zip(seconds[PLAIN], each, strict=True)]),
+            "of_plain": summarize([p / s for p, s in zip(seconds[PLAIN], each, strict=False)]),
         }
         for name, each in seconds.items()
     }

@@ -1,10 +1,12 @@
 """An idle server, beside LMCache's: time until ready, memory apart from the pool, and CPU."""
 
+import compileall
 import time
 from functools import partial
 
 from benchmarks.support import parts
 from benchmarks.support.parts import Table, Target, ratio
+from benchmarks.support.remote import ROOT
 from benchmarks.support.servers import (
     GIB,
     LMCACHE_PYTHON,
@@ -20,6 +22,9 @@ _SETTLE_S = 0.5
 
 def measure(options):
     pool_gib, rounds, idle_s = (0.25, 1, 0.5) if options.quick else (4, 3, 2.0)
+    # As pip does for an installed package, LMCache included. A checkout may have no bytecode.
+    for package in ("", "connector", "server", "shm_layout", "transport"):
+        compileall.compile_dir(ROOT / "kvshm" / package, quiet=1)
     servers = {"kvshm": KVShmServer}
     if LMCACHE_PYTHON.exists():
         servers["LMCache"] = LMCacheServer

@@ -30,11 +30,12 @@ def draw(results, folder, suffix=".svg"):
     for name, (part, plot) in _PLOTS.items():
         if entry := results.get(part):
             with matplotlib.rc_context(_STYLE):
-                figure = Figure(figsize=(8, 2.9), layout="constrained")
-                title = plot(figure, entry["result"])
+                figure = Figure(figsize=(8, 3.1), layout="constrained")
+                figure.suptitle(plot(figure, entry["result"]))
                 hardware = entry["hardware"]
                 note = "; QUICK CHECK, NOT A RESULT" if entry["quick"] else ""
-                figure.suptitle(f"{title} ({hardware['cpu']}, {hardware['cores']} cores{note})")
+                machine = f"{hardware['cpu']}, {hardware['cores']} cores{note}"
+                figure.supxlabel(machine, x=0.99, ha="right", size="small", color="#555555")
                 path = folder / f"{name}{suffix}"
                 figure.savefig(path, metadata={"Date": None} if suffix == ".svg" else None)
             parts.say(f"drew {path}")

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 5555
+INTERRUPTS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 BIN = Path(sys.executable).parent
 START_TIMEOUT_S = 1800  # the first start downloads the model
 ENVIRONMENT = {
@@ -53,24 +54,39 @@ def free_port(preferred: int = 0) -> int:
 
 
 @contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C, which would leave a process that is half started or stopped running."""
+    received = []
+    for number in INTERRUPTS:
+        signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        for number in INTERRUPTS:
+            signal.signal(number, signal.default_int_handler)
+    if received:
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
 def running(command: str, ready: Callable[[], object], env: dict[str, str]) -> Iterator[None]:
     """Run a command of this environment, and stop all its processes on the way out."""
     print(f"\n$ {command}", flush=True)
     name, *arguments = shlex.split(command)
-    with tempfile.NamedTemporaryFile(prefix=f"{name}-demo-", suffix=".log") as log:
-        process = subprocess.Popen(
-            [BIN / name, *arguments],
-            env=os.environ | env | {"PATH": f"{BIN}:{os.environ.get('PATH', os.defpath)}"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            wait_for_start(name, process, Path(log.name), ready)
-            yield
-        finally:
-            stop(process)
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.NamedTemporaryFile(prefix=f"{name}-", suffix=".log"))
+        with uninterrupted():
+            process = subprocess.Popen(
+                [BIN / name, *arguments],
+                env=os.environ | env | {"PATH": f"{BIN}:{os.environ.get('PATH', os.defpath)}"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            stack.callback(stop, process)
+        wait_for_start(name, process, Path(log.name), ready)
+        yield
 
 
 def wait_for_start(name: str, process: Any, log: Path, ready: Callable[[], object]) -> None:
@@ -90,15 +106,14 @@ def wait_for_start(name: str, process: Any, log: Path, ready: Callable[[], objec
     print(f"  ready after {time.monotonic() - started:.0f} s", flush=True)
 
 
+@uninterrupted()
 def stop(process: Any) -> None:
-    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C would leave it up
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(20)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    signal.signal(signal.SIGINT, interrupt)
 
 
 def is_listening(port: int) -> bool:
@@ -208,8 +223,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.default_int_handler)
     try:
         main()
     except KeyboardInterrupt:

@@ -51,7 +51,7 @@ class Model:
         if problems := [shard.problem for shard in shards.values() if shard.problem]:
             raise Error(problems[0])
         if len(shards) != self.ranks:
-            raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
+            raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
         if len({shard.host for shard in shards.values()}) > 1:
             raise Error("its ranks are on several hosts, and a kvshm server serves one")
         return [shards[rank] for rank in sorted(shards)]
@@ -95,6 +95,8 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
     if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
         raise Error(f"the KV of a draft model ({draft.method}) depends on tokens past its chunk")
     parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         raise Error("context parallelism is not supported")
     if (

@@ -30,6 +30,7 @@ from kvshm.transport.plan import Direction
 log = logging.getLogger(__name__)
 
 _STALE_S = 0.5  # a request that waited longer than this is looked up again
+_SHARD_STEPS = 32  # workers describe their shards in the first step, behind any pipeline
 _MISS = 0, False
 _ASK_AGAIN = None, False
 
@@ -44,6 +45,7 @@ class _Tracked:
     engine_namespace: Namespace | None = None  # the fields below hold only within it
     blocks: Blocks | None = None
     answer: Answer | None = None
+    asked_tokens: int = 0
     known_chunks: int | None = None  # the last answer that came
     stored_chunks: int = 0
     offer: tuple[int, int] | None = None  # the tokens of the local hit, and the chunks of ours
@@ -62,6 +64,7 @@ class SchedulerSide:
         self._tracked: dict[str, _Tracked] = {}
         self._loads: list[LoadJob] = []
         self._shards: list[Shard] | None = None  # empty if they cannot be cached
+        self._steps = 0
         self._generation = b""
         self._namespace: Namespace | None = None
         self._namespace_inputs: object = None
@@ -80,10 +83,10 @@ class SchedulerSide:
         if not (tracked := self._tracked.get(request.request_id)):
             return _MISS
         tracked.spans_reset, tracked.offer = False, None  # it starts from nothing
-        if self._shards is None and self._link.peek():
-            return (
-                _ASK_AGAIN  # the workers describe their shards in this step; stores need them too
-            )
+        if self._awaits_first_answer(tracked) and local_tokens < tracked.asked_tokens:
+            return _ASK_AGAIN  # the short way: with a slow server, every waiting request comes here
+        if self._shards is None and self._steps < _SHARD_STEPS and self._link.peek():
+            return _ASK_AGAIN  # neither a load nor a store can be planned without the shards
         if not tracked.may_load or not (blocks := self._follow_namespace(tracked)):
             return _MISS
         if self._max_hit_chunks(request, blocks) * blocks.chunk_tokens <= local_tokens:
@@ -113,6 +116,7 @@ class SchedulerSide:
     def build_connector_meta(self, output: Any) -> Jobs:
         jobs = Jobs(loads=self._loads, wants_shards=self._shards is None)
         self._loads, self._loads_are_stuck = [], None
+        self._steps += 1
         self._lookups.end_step()
         state = output.kv_connector_block_state
         for request_id, scheduled in output.num_scheduled_tokens.items():
@@ -207,8 +211,14 @@ class SchedulerSide:
     def _send_lookup(self, tracked: _Tracked, blocks: Blocks) -> None:
         if chunks := self._max_hit_chunks(tracked.request, blocks):
             keys = blocks.keys(tracked.request, chunks)
+            tracked.asked_tokens = chunks * blocks.chunk_tokens
             repeated = tracked.known_chunks is not None
             tracked.answer = self._lookups.send(Lookup(blocks.namespace, keys, repeated))
+
+    def _awaits_first_answer(self, tracked: _Tracked) -> bool:
+        if not (answer := tracked.answer) or tracked.known_chunks is not None:
+            return False
+        return answer.chunks is None and not self._lookups.has_budget()
 
     def _found_chunks(self, tracked: _Tracked, blocks: Blocks) -> int | None:
         answer = tracked.answer

@@ -18,6 +18,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from kvshm.connector.link import STALL_S
+from kvshm.connector.lookups import PATIENCE_S
 from kvshm.connector.vllm import worker
 from kvshm.transport.messages import KEY_BYTES
 from tests.simulation.configs import Layer
@@ -27,6 +28,7 @@ from tests.simulation.host import Host
 CHUNK = 8
 PROMPT = list(range(1, 36))  # four chunks and a bit
 FULL, STATE = Layer(), Layer("recurrent", padded_bytes=32)
+_LAUNCHED_APART = {"distributed_executor_backend": "external_launcher", "world_size": 2}
 _names = map(str, itertools.count())
 
 
@@ -232,7 +234,20 @@ def test_stores_in_flight_and_requests_under_way_are_unreachable_after_a_reset(h
     assert [serve(engine), serve(engine)] == [0, 32]
 
 
-# Late loads
+# Late answers and late loads
+
+
+def test_a_silent_server_delays_only_requests_that_it_could_help_and_not_for_long(host):
+    engine = start(host, prefix_caching=True)
+    serve(engine)
+    host.lookup_delays_s = [1000]
+    new, known = engine.add("new", [5] * 35), engine.add("known", PROMPT)
+    engine.step()
+    assert known.is_finished() and not new.num_computed_tokens
+    host.pass_time(PATIENCE_S)
+    for _ in range(2):
+        engine.step()
+    assert new.is_finished()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -345,6 +360,7 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
     [
         ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
         ("speculative decoding", [STATE], {"speculative_config": SimpleNamespace(method="ngram")}),
+        ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
         ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
         ("context parallelism", [FULL], {"parallel_config": {"prefill_context_parallel_size": 2}}),
     ],
@@ -374,9 +390,15 @@ def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
     check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
 
 
-def test_ranks_with_a_scheduler_each_get_one_line(host, lines):
+def test_a_rank_that_does_not_report_gets_one_line(host, lines):
     config = configs.make_config(tensor_ranks=2)
-    check_uncached(Engine(host, config, [{"layers.0": FULL}]), lines, "a scheduler of its own")
+    check_uncached(Engine(host, config, [{"layers.0": FULL}]), lines, "only 1 of its 2 ranks")
+
+
+def test_requests_are_served_even_if_no_worker_ever_reports(host):
+    engine = start(host)
+    engine.workers[0].build_connector_worker_meta = lambda: None
+    assert (serve(engine), cached_tokens(host)) == (0, 0)
 
 
 @pytest.mark.skipif(configs.IS_0_32, reason="0.32 sees the state of every stage")

@@ -1,7 +1,7 @@
 """cuda_ipc through the public client, as a share of one flat pinned copy in the same run.
 
 For each size of piece: stores, loads and both at once, and how much a matrix product slows while
-both run beside it. It needs a real GPU, 4 times --mib of its memory and 6 times of host memory.
+both run beside it. It needs a real GPU, 4 times --mib of its memory and 12 times of host memory.
 """
 
 import argparse
@@ -28,7 +28,8 @@ from tests.cuda.buffers import device_buffer
 PIECES_KIB = 16, 32, 64, 128, 256, 512, 1024, 2048
 WAYS = {"store": ("store",), "load": ("load",), "both": ("store", "load")}
 TARGET_SHARE, TARGET_FROM_KIB = 0.95, 64
-_LAYERS, _BLOCK_TOKENS, _CHUNK_TOKENS = 4, 16, 256
+_BLOCK_BYTES = 2 << 20  # as in Llama 8B; smaller pieces mean more layers
+_BLOCK_TOKENS, _CHUNK_TOKENS = 16, 256
 _WAIT_S = 60
 
 
@@ -62,13 +63,13 @@ class PagedCopy:
 
     def __init__(self, client, buffer, size_bytes, piece_bytes):
         self._client, self._buffer, self._size_bytes = client, buffer, size_bytes
-        blocks = size_bytes // (_LAYERS * piece_bytes)
-        self._shape = _LAYERS, 2 * blocks, piece_bytes
+        blocks = size_bytes // _BLOCK_BYTES
+        self._shape = _BLOCK_BYTES // piece_bytes, 2 * blocks, piece_bytes
         layers = [
             buffer.tensor(
                 torch.uint8, self._shape[1:], (piece_bytes, 1), n * 2 * blocks * piece_bytes
             )
-            for n in range(_LAYERS)
+            for n in range(self._shape[0])
         ]
         client.register(layers, _BLOCK_TOKENS)
         random = np.random.default_rng(0)
@@ -138,7 +139,7 @@ def measure(size_bytes, pieces_kib, rounds, product):
     buffer = device_buffer(2 * size_bytes)
     contents = np.frombuffer(np.random.default_rng(0).bytes(2 * size_bytes), np.uint8)
     with (
-        kvshm.serve(max(4 * size_bytes, 32 << 20) / (1 << 30), _CHUNK_TOKENS) as server,
+        kvshm.serve(4 * size_bytes / (1 << 30), _CHUNK_TOKENS) as server,
         kvshm.connect(server.url, "benchmark", "cuda_ipc") as client,
         FlatCopy(size_bytes) as flat,
     ):
@@ -195,11 +196,11 @@ def tables(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=1024, help="in a transfer; a multiple of 128")
+    parser.add_argument("--mib", type=int, default=1024, help="in a transfer; a multiple of 32")
     parser.add_argument("--quick", action="store_true", help="one round: a check, not a result")
     options = parser.parse_args()
-    if options.mib <= 0 or options.mib % 128:
-        parser.error("--mib must be a multiple of 128, the size of the largest chunk")
+    if options.mib <= 0 or options.mib % 32:
+        parser.error("--mib must be a multiple of 32, the size of a chunk")
     if stand_in.active() or not torch.cuda.is_available():
         parts.say("no bandwidth to report: this needs a real GPU, and a torch built for CUDA")
         sys.exit(parts.SKIPPED_STATUS)

@@ -26,10 +26,10 @@ def test_the_gpu_benchmark_reports_no_bandwidth_on_the_stand_in(monkeypatch, cap
 
 def test_the_gpu_benchmark_takes_every_turn_and_finds_its_bytes_whole():
     product = gpu.MatrixProduct("cpu" if stand_in.active() else "cuda", side=64, repeats=20)
-    results = gpu.measure(8 << 20, (16, 128), 2, product)
+    results = gpu.measure(32 << 20, (16, 2048), 1, product)
     assert {kib: [s["samples"] for s in row.values()] for kib, row in results.items()} == {
-        16: [2] * 8,
-        128: [2] * 8,
+        16: [1] * 8,
+        2048: [1] * 8,
     }
     assert [len(table.rows) for table in gpu.tables(results)] == [6, 2, 3]
 

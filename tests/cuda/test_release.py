@@ -61,7 +61,7 @@ def test_a_killed_workers_copy_is_drained_first_and_never_shows(server, worker):
 
 
 def test_layers_in_separate_allocations_are_each_opened_once(server):
-    parts = [CUDA_IPC.kv(width=2048, seed=seed) for seed in range(3)]  # too large for torch to pool
+    parts = [CUDA_IPC.kv(width=640, seed=seed) for seed in range(3)]  # torch pools smaller ones
     layers = [tensor for layer in zip(*(p.tensors for p in parts), strict=True) for tensor in layer]
     expected = [part.expecting(range(16, 32), part.contents(range(16))) for part in parts]
     with kvshm.connect(server.url, "model", "cuda_ipc") as client:

@@ -5,13 +5,14 @@ A child runs the functions that it is sent, and ends with its connection.
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import signal
 import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from unittest.mock import MagicMock
 
 _PRELOADED = """
     vllm.entrypoints.llm vllm.v1.engine.core vllm.v1.worker.cpu_worker
@@ -54,6 +55,9 @@ def main(control_fd):
         with contextlib.suppress(ImportError):  # a release that only builds configurations here
             importlib.import_module(module)
     _avoid_fresh_interpreters()
+    if not importlib.util.find_spec("torchvision"):
+        # vLLM's LLaVA imports this for Pixtral, which no test runs.
+        sys.modules["transformers.models.pixtral.image_processing_pixtral"] = MagicMock()
     gc.freeze()
     gc.unfreeze = lambda: None  # else the collections at an engine's shutdown take a second
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """Tiny models with random weights. Dummy weights would not notice wrong KV; these do."""
 
 import json
+import re
 from pathlib import Path
 
 _BASE = {
@@ -64,6 +65,7 @@ _MODELS = {
         **_EXPERTS,
     },
 }
+IMAGE_TOKEN = 2  # in no test prompt
 LLAMA_TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # layers, K and V, heads, head size, float32
 
 
@@ -96,4 +98,42 @@ def write_adapter(folder, seed=0):
     save_file(weights, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def write_vision_model(folder):
+    """LLaVA over "llama". An image is 16 tokens."""
+    import tokenizers
+    import torch
+    import transformers as t
+    from safetensors.torch import load, save_file
+
+    words = {f"w{n}": n for n in range(_BASE["vocab_size"]) if n != IMAGE_TOKEN}
+    vocabulary = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(words | {"<image>": IMAGE_TOKEN}, unk_token="w0")
+    )
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    t.LlavaProcessor(
+        t.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32),
+        t.PreTrainedTokenizerFast(tokenizer_object=vocabulary, extra_special_tokens=["<image>"]),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    vision = {"hidden_size": 64, "intermediate_size": 64, "image_size": 32, "patch_size": 8}
+    config = t.LlavaConfig(
+        vision_config=t.CLIPVisionConfig(num_hidden_layers=2, num_attention_heads=1, **vision),
+        text_config=t.AutoConfig.for_model(**_BASE | _MODELS["llama"]),
+        image_token_index=IMAGE_TOKEN,
+        image_seq_length=16,
+    )
+    t.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the vision tower's names as published checkpoints have them.
+    weights = Path(folder, "model.safetensors")
+    renamed = {
+        re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): tensor
+        for name, tensor in load(weights.read_bytes()).items()
+    }
+    save_file(renamed, weights)
     return str(folder)

@@ -68,11 +68,11 @@ class Traffic:
             raise self._failure
 
 
-def start_engine(fault, server, host, model):
+def start_engine(fault, server, host, model, transport="auto", **options):
     if fault == "no server at start":
         server.stop()
-    transfer = connector(server.url, heartbeat_interval=HEARTBEAT_S)
-    return host.start(model, kv_transfer_config=transfer)
+    transfer = connector(server.url, heartbeat_interval=HEARTBEAT_S, transport=transport)
+    return host.start(model, kv_transfer_config=transfer, **options)
 
 
 def inflict(fault, server, engine):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine import inside
 from tests.engine.harness import prompt, same_output
-from tests.engine.models import write_adapter, write_model
+from tests.engine.models import IMAGE_TOKEN, write_adapter, write_model, write_vision_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -49,6 +49,32 @@ def test_salts_tokens_and_prompt_embeddings_separate_requests(host, other_host, 
         replies = [engine.ask(prompt(0), salt="a"), engine.call(embedded, 1)]
     assert [reply.cached_tokens for reply in replies] == [768, 768]
     assert all(map(same_output, replies, [salted, from_embeddings]))
+
+
+def pictured(colour):
+    from PIL import Image
+
+    tokens = [*prompt(0, 300), IMAGE_TOKEN, *prompt(1, 500)]
+    image = Image.new("RGB", (32, 32), colour)
+    return {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}
+
+
+@pytest.mark.full
+def test_images_separate_requests(host, other_host, server, tmp_path):
+    model, options = host.run(write_vision_model, tmp_path / "m"), {"skip_tokenizer_init": False}
+    with host.start(model, server.url, **options) as engine:
+        red = engine.ask(pictured("red"))
+    with other_host.start(model, server.url, **options) as engine:
+        blue, red_again = engine.ask(pictured("blue")), engine.ask(pictured("red"))
+    assert (blue.cached_tokens, red_again.cached_tokens) == (256, 768)
+    assert same_output(red_again, red)
+    assert not same_output(blue, red)
+    # Here vLLM would name the first image of each engine alike.
+    for colour, expected in ("red", red), ("blue", blue):
+        with host.start(model, server.url, mm_processor_cache_gb=0, **options) as engine:
+            reply = engine.ask(pictured(colour))
+        assert reply.cached_tokens == 0
+        assert same_output(reply, expected)
 
 
 def test_adapters_are_known_by_their_contents(host, other_host, llama, server, tmp_path):
@@ -95,7 +121,9 @@ def test_engines_that_were_each_reset_once_share_nothing(host, other_host, llama
     "options",
     [
         pytest.param({"block_size": 64}, id="block_size"),
-        pytest.param({"hf_overrides": {"rms_norm_eps": 0.1}}, id="overrides"),
+        pytest.param(
+            {"hf_overrides": {"rms_norm_eps": 0.1}}, id="overrides", marks=pytest.mark.full
+        ),
         pytest.param({"dtype": "bfloat16"}, id="dtype", marks=pytest.mark.full),
         pytest.param({"tensor_parallel_size": 2}, id="tensor_parallel", marks=pytest.mark.full),
     ],

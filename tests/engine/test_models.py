@@ -21,7 +21,13 @@ MAMBA2 = ALIGNED | {"max_num_batched_tokens": 128, "prefix_cache_retention_inter
         # By default vLLM keeps the state at a prompt's last block edge alone.
         pytest.param("gated_deltanet", ALIGNED | {"dtype": "bfloat16"}, [896, 0], id="deltanet"),
         pytest.param("llama", {"tensor_parallel_size": 2}, [768, 512], id="tensor_parallel"),
-        pytest.param("llama", {"pipeline_parallel_size": 2}, [768, 512], id="pipeline_parallel"),
+        pytest.param(
+            "llama",
+            {"pipeline_parallel_size": 2},
+            [768, 512],
+            id="pipeline_parallel",
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_a_hit_from_a_fresh_engine_gives_the_output_of_an_engine_without_a_cache(

@@ -8,14 +8,22 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize("fault", outages.FAULTS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="mapped"),
+        pytest.param({"transport": "ring"}, id="ring", marks=pytest.mark.full),
+        pytest.param({"tensor_parallel_size": 2}, id="two_ranks", marks=pytest.mark.full),
+    ],
+)
 def test_steady_requests_outlive_a_fault_of_the_server_and_hit_again(
-    host, llama, uncached, server, fault
+    host, llama, uncached, server, fault, options
 ):
     expected = uncached.ask_all(outages.PROMPTS)
-    with outages.start_engine(fault, server, host, llama) as engine:
+    with outages.start_engine(fault, server, host, llama, **options) as engine:
         outage = outages.inflict(fault, server, engine)
         wait_until(lambda: server.status()["leased_chunks"] == 0)
-        assert server.status()["clients"] == 1
+        assert server.status()["clients"] == options.get("tensor_parallel_size", 1)
     assert all(same_output(served.reply, expected[served.number]) for served in outage.served)
     assert outage.first_hit.reply.cached_tokens == 768
     assert len(engine.warnings) == 2, engine.warnings

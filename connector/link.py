@@ -148,11 +148,12 @@ class Link:
                         self._used = False
                         self._heartbeat(session, channel)
                         due = time.monotonic() + self._heartbeat_interval_s
-        except Error as error:
+        except Exception as error:
             if not self._closed:
-                session.end(error)
                 # Whatever ended the session, the next attempt may well succeed.
-                self._report(error if isinstance(error, Outage) else Absent(*error.args))
+                outage = (type(error) if isinstance(error, Outage) else Absent)(str(error))
+                session.end(outage)
+                self._report(outage)
                 self._attachment, self.stalled = None, False
 
     def _heartbeat(self, session: Session, channel: Channel) -> None:

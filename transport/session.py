@@ -25,6 +25,7 @@ A = TypeVar("A", bound=Answer)
 TICK_S = 0.05
 HELLO_TIMEOUT_S = 2.0
 INHERITED = "this client belongs to the process that forked this one; connect again"
+_HELLOS = 10
 _REPEAT_TICKS = 10
 
 
@@ -168,10 +169,10 @@ class Session:
             raise self._gone()
         return _expect(reply, expected)
 
-    def await_release(self, lease: int = 0) -> bool:
+    def await_release(self, lease: int) -> bool:
         """Wait, without limit, until the server will copy no more for a lease (True) or dies."""
-        request = messages.Release(lease) if lease else messages.Unregister()
-        return self._insist(request, math.inf)
+        # Not Unregister, which would also drop the leases of this client's open views.
+        return self._insist(messages.Release(lease), math.inf)
 
     def silence(self, waited_s: float) -> Outage:
         return Outage(
@@ -203,15 +204,12 @@ class Session:
 
     def _greet(self) -> tuple[int, Welcome]:
         with contextlib.closing(Channel(self._address)) as channel:
-            channel.send(messages.Hello())
-            reply = channel.receive(HELLO_TIMEOUT_S)
-        if reply is None:
-            raise Outage(
-                f"what listens at {self.url} does not answer as a kvshm server; if it is an "
-                "LMCache server or another program, stop it and run `kvshm server` there, and "
-                "if it is a stopped kvshm server, resume it"
-            )
-        return reply.epoch, _expect(reply, Welcome)
+            # Asked again and again: a server that exits takes a greeting with it.
+            for _ in range(_HELLOS):
+                channel.send(messages.Hello())
+                if reply := channel.receive(HELLO_TIMEOUT_S / _HELLOS):
+                    return reply.epoch, _expect(reply, Welcome)
+        raise _mute(_find_listener(self._address))
 
 
 def ask_once(address: Address, body: Body, expected: type[A], timeout_s: float = 3.0) -> A:
@@ -234,9 +232,22 @@ def _expect(reply: Reply, expected: type[A]) -> A:
 def _find_listener(address: Address) -> Address:
     """ZMQ would wait in silence where a plain connection is refused at once."""
     for candidate in address.resolve():
-        with contextlib.suppress(OSError), socket.create_connection(candidate, HELLO_TIMEOUT_S):
-            return candidate
+        try:
+            socket.create_connection(candidate, HELLO_TIMEOUT_S).close()
+        except TimeoutError:  # a server that has been stopped for long has a full backlog
+            raise _mute(candidate) from None
+        except OSError:
+            continue
+        return candidate
     raise Absent(f"no server at {address.url}; {_start_advice(address)}")
+
+
+def _mute(address: Address) -> Outage:
+    return Outage(
+        f"what listens at {address.url} does not answer as a kvshm server; if it is an "
+        "LMCache server or another program, stop it and run `kvshm server` there, and "
+        "if it is a stopped kvshm server, resume it"
+    )
 
 
 def _start_advice(address: Address) -> str:

@@ -1,0 +1,179 @@
+"""Processes to stop and kill. They fork from one that has done the imports, so they start fast."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from kvshm import _cli
+from kvshm.shm_layout import key, segment
+from kvshm.transport import messages
+from kvshm.transport.address import Address
+from kvshm.transport.session import Session, ask_once
+from tests.cuda import stand_in
+from tests.faults import traps
+from tests.support.servers import wait_until
+
+WAIT_S = 60
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        __name__,
+        "tests.faults.engine",
+        "kvshm.connector.client",
+        "kvshm.server.main",
+        "cuda.bindings.driver",
+    ]
+)
+
+
+class Child:
+    """Runs the functions that it is sent, one at a time."""
+
+    def __init__(self, main=None, *arguments):
+        self._pipe, theirs = _context.Pipe()
+        arguments = (theirs, dict(os.environ), main or _obey, *arguments)
+        self._process = _context.Process(target=_start, args=arguments, daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+        theirs.close()
+
+    def begin(self, function, *arguments):
+        self._pipe.send((function, arguments))
+
+    def finished(self, within_s=0):
+        return self._pipe.poll(within_s)
+
+    def result(self, within_s=WAIT_S):
+        assert self.finished(within_s), f"the child still runs after {within_s} s"
+        failure, value = self._pipe.recv()
+        assert not failure, failure
+        return value
+
+    def run(self, function, *arguments):
+        self.begin(function, *arguments)
+        return self.result()
+
+    def is_alive(self):
+        return self._process.is_alive()
+
+    def is_stopped(self):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread just ended
+            stats = [path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/stat")]
+            return bool(stats) and all(stat.rpartition(") ")[2][0] == "T" for stat in stats)
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_until(self.is_stopped)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        if self.is_alive():
+            self._process.kill()
+        self._process.join(WAIT_S)
+
+    def terminate(self):
+        self._process.terminate()
+        self._process.join(WAIT_S)
+        return self._process.exitcode
+
+    def close(self):
+        self.kill()
+        self._pipe.close()
+
+
+class Server(Child):
+    """`kvshm server` with 32 MiB, in which traps can be set."""
+
+    def __init__(self, log_path):
+        self._log_path = log_path
+        self._epochs, self.port = [], 0
+        self.start()
+
+    def start(self, *flags):
+        """Also starts it again, on the same port."""
+        if self._epochs:
+            super().close()
+        self._log_path.write_text("")
+        flags = ["--port", self.port, "--http-port", 0, "--l1-size-gb", 1 / 32, *flags]
+        super().__init__(_serve, self._log_path, [*map(str, flags)])
+
+        def listening():
+            assert self.is_alive(), self.log
+            return re.search(r"listening on tcp://\S+:(\d+)", self.log)
+
+        self.port = int(wait_until(listening, WAIT_S)[1])
+        self.address = Address("127.0.0.1", self.port)
+        self.url = self.address.url
+        session = Session(self.address, WAIT_S)
+        session.end(Exception("only the epoch was wanted"))
+        self.epoch = session.epoch
+        self._epochs.append(session.epoch)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def status(self):
+        return ask_once(self.address, messages.Status(), messages.Report, WAIT_S).status
+
+    def shm_names(self):
+        """What this server's runs, and no other's, have in /dev/shm."""
+        patterns = ["*" + segment.name_of(epoch, "*") for epoch in self._epochs]
+        return sorted(path.name for pattern in patterns for path in segment.DIRECTORY.glob(pattern))
+
+    def close(self):
+        super().close()
+        for epoch in self._epochs:
+            key.unlink_epoch(epoch)
+
+
+def mapped_segments(pid):
+    """Rings and pools, with or without a name."""
+    return sorted(set(re.findall(r"/dev/shm/(kvshm-\S+)", Path(f"/proc/{pid}/maps").read_text())))
+
+
+def descriptors(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def threads(pid):
+    return len(os.listdir(f"/proc/{pid}/task"))
+
+
+def _start(pipe, environment, main, *arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    stand_in.adopt(stand_in.handover())
+    main(pipe, *arguments)
+
+
+def _obey(pipe):
+    while True:
+        try:
+            function, arguments = pipe.recv()
+        except (EOFError, ConnectionError):
+            os.kill(os.getpid(), signal.SIGTERM)  # the test has gone
+            return
+        try:
+            pipe.send((None, function(*arguments)))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))
+
+
+def _serve(pipe, log_path, flags):
+    with open(log_path, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    traps.watch_server()
+    threading.Thread(target=_obey, args=(pipe,), daemon=True).start()
+    sys.argv = ["kvshm", "server", *flags]
+    _cli.main()

@@ -1,0 +1,44 @@
+"""Random plans through a build of the C copier: `copier_workout LIBRARY [overrun]`.
+
+Each piece is an allocation of its own, so that AddressSanitizer sees a step past either end.
+"""
+
+import array
+import ctypes
+import importlib.util
+import random
+import sys
+
+SIZES = [0, 1, 63, 64, 65, 511, 512, 513, 575, 576, 4096, 65_537, (1 << 20) - 1, (1 << 20) + 1]
+
+
+def main(library, overrun=None):
+    spec = importlib.util.spec_from_file_location("_copier", library)
+    copier = importlib.util.module_from_spec(spec)
+    libc, chance = ctypes.CDLL(None), random.Random(0)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    noise, blocks = chance.randbytes(2 << 20), []
+
+    def place(contents):
+        padding = chance.choice([0, chance.randrange(64)])
+        blocks.append(libc.malloc(padding + len(contents)))
+        ctypes.memmove(blocks[-1], bytes(padding) + contents, padding + len(contents))
+        return blocks[-1] + padding
+
+    for _ in range(150):
+        sizes = [
+            chance.choice([*SIZES, chance.randrange(3000)]) for _ in range(chance.randrange(12))
+        ]
+        contents = [noise[chance.randrange(999) :][:size] for size in sizes]
+        sources, targets = [place(c) for c in contents], [place(bytes(size)) for size in sizes]
+        lengths = [size + bool(overrun) for size in sizes]
+        columns = (array.array("q", column) for column in (targets, sources, lengths))
+        copier.copy(*columns, chance.random() < 0.7, chance.choice([-1, 0, 1, 2, 4, 100]))
+        assert list(map(ctypes.string_at, targets, sizes)) == contents
+        while blocks:
+            libc.free(blocks.pop())
+    print("all pieces arrived")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

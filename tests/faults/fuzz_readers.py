@@ -1,0 +1,77 @@
+"""Coverage-guided fuzzing of all that reads a peer's bytes: `fuzz_readers CORPUS [FLAG...]`.
+
+The flags are libFuzzer's. It needs atheris; `check` is also what the property tests call.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+
+_EPOCH, _POOL_BYTES = 7, 1 << 20
+
+
+def check(data):
+    """Each reader gives a sound result or a `kvshm.Error`, and nothing else."""
+    import msgspec
+
+    from kvshm.shm_layout import segment
+    from kvshm.shm_layout.errors import Error
+    from kvshm.transport import wire
+    from kvshm.transport.plan import Pieces
+
+    with contextlib.suppress(Error):
+        body = wire.decode_body(wire.decode_request(data))
+        again = wire.decode_request(wire.encode_request(1, 1, b"", 1, body))
+        assert wire.decode_body(again) == body
+    with contextlib.suppress(Error):
+        msgspec.msgpack.encode(wire.decode_reply(data))
+    with contextlib.suppress(Error):
+        file_bytes = segment.HEADER_BYTES + _POOL_BYTES
+        assert segment.check_header(data, file_bytes, segment.Kind.POOL, _EPOCH) == _POOL_BYTES
+        assert data.startswith(_header())
+    with contextlib.suppress(Error):
+        for start, size in zip(*Pieces.from_extents(data, 0, _POOL_BYTES), strict=True):
+            assert 0 <= int(start) < int(start) + int(size) <= _POOL_BYTES
+
+
+def seeds():
+    from kvshm.shm_layout.arena import EXTENT
+    from kvshm.transport import messages as m
+    from kvshm.transport import wire
+    from tests.faults import raw
+
+    allocation = m.Allocation(bytes(64), 4096)
+    export = m.CudaExport(bytes(16), [allocation], allocation, 1, [bytes(32)])
+    requests = [*raw.GUARDED, m.Hello(), m.Register("a", "b", "cuda_ipc", 0, (8,), export)]
+    extents = EXTENT.pack(0, 64) + EXTENT.pack(4096, 64)
+    answers = [m.Welcome(256, "1"), m.Done(1), m.Reserved(1, [[0]], extents, 0), m.Refusal("no")]
+    answers += [m.Found(1, 1, extents), m.Report({"a": [1, {"b": None}]})]
+    return [
+        *(wire.encode_request(1, _EPOCH, bytes(32), 1, body) for body in requests),
+        *(wire.encode_reply(m.Reply(1, _EPOCH, answer)) for answer in answers),
+        _header(),
+        extents,
+    ]
+
+
+def _header():
+    from kvshm.shm_layout import segment
+
+    fields = segment.MAGIC, segment.VERSION, segment.Kind.POOL, _EPOCH, _POOL_BYTES
+    return segment._HEADER.pack(*fields)
+
+
+def main():
+    import atheris
+
+    with atheris.instrument_imports(include=["kvshm"]):
+        corpus = seeds()
+        check(corpus[0])
+    for number, seed in enumerate(corpus):
+        Path(sys.argv[1], f"seed-{number}").write_bytes(seed)
+    atheris.Setup(sys.argv, check)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

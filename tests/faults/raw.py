@@ -1,0 +1,75 @@
+"""Requests sent by hand, with none of the client's checks."""
+
+import contextlib
+
+import msgspec
+import zmq
+
+from kvshm.shm_layout.key import Key
+from kvshm.transport import messages as m
+from kvshm.transport import wire
+
+PREFIX = b"kvshm" + bytes([m.VERSION])
+BLOCK_BYTES = 64
+NAMESPACE = m.Namespace(b"raw", 16, (m.Group(1, 0, (BLOCK_BYTES,)),))
+REGISTER = m.Register("raw", "raw", "mapped", 0, (BLOCK_BYTES,))
+
+
+class Raw(contextlib.ExitStack):
+    """A socket, and a session that it has not registered."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.key = self.enter_context(contextlib.closing(Key.open(server.epoch)))
+        self.epoch, self.secret, self.session = server.epoch, self.key.secret, self.key.hold()
+        self.socket = self.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+        self.socket.linger, self.socket.rcvtimeo = 0, 60_000
+        self.socket.connect(server.url)
+        self.last_id = 0
+
+    def frame(self, body):
+        self.last_id += 1
+        envelope = self.last_id, self.epoch, self.secret, self.session, body
+        return PREFIX + msgspec.msgpack.encode(envelope)
+
+    def send(self, body):
+        self.socket.send(self.frame(body))
+
+    def receive(self):
+        return wire.decode_reply(self.socket.recv())
+
+    def ask(self, body):
+        self.send(body)
+        reply = self.receive()
+        assert reply.id == self.last_id
+        return reply.body
+
+    def refusal(self, body):
+        answer = self.ask(body)
+        assert isinstance(answer, m.Refusal), answer
+        return answer.reason
+
+
+def keys(count):
+    return b"".join(number.to_bytes(m.KEY_BYTES) for number in range(count))
+
+
+def store(count):
+    return m.Store(NAMESPACE, keys(count), [list(range(count))], count * NAMESPACE.chunk_tokens)
+
+
+# One of each request that needs the secret.
+GUARDED = [
+    REGISTER,
+    m.Probe(),
+    m.Heartbeat(),
+    m.Lookup(NAMESPACE, keys(1)),
+    store(2),
+    m.Retrieve(NAMESPACE, keys(1), [0]),
+    m.Copy(1, "load"),
+    m.Commit(1),
+    m.Release(1),
+    m.Status(),
+    m.Clear(),
+    m.Unregister(),
+]

@@ -1,0 +1,91 @@
+"""Whatever becomes of a reply, its request ends, no byte is wrong and nothing stays leased."""
+
+import pytest
+
+import kvshm
+from kvshm.connector import attach, client
+from tests.faults import engine, traps
+from tests.faults.engine import PROMPT_TOKENS, RING, Engine, assert_pool_is_whole, method
+from tests.support.routes import ROUTES
+from tests.support.servers import wait_until
+
+CACHED, NEW = 1, 2
+SAMPLE = {
+    "mapped-raise-Commit",
+    "mapped-raise-Release",
+    "mapped-drop-Retrieve",
+    "mapped-duplicate-Store",
+    "ring-raise-Probe",
+    "ring-raise-Copy_load",
+    "ring-delay-Copy_store",
+    "ring-duplicate-Copy_load",
+    "cuda_ipc-drop-Copy_load",
+}
+
+
+def cases():
+    for route in ROUTES:
+        shared = ["Hello", "Lookup", "Heartbeat", "Status"] if route.id == "mapped" else []
+        for request in shared + traps.requests_of(*route.values):
+            for fault in ("drop", "delay", "duplicate", "raise"):
+                name = f"{route.id}-{fault}-{request}"
+                marks = [*route.marks, *([] if name in SAMPLE else [pytest.mark.full])]
+                yield pytest.param(*route.values, fault, request, id=name, marks=marks)
+
+
+def shorten_timeouts():
+    client._TIMEOUT_S = attach._REGISTER_TIMEOUT_S = 2
+
+
+def use_until_sprung(server, child, subject):
+    actions = [("register",), ("store", NEW), ("lookup", CACHED), ("load", CACHED), ("stats",)]
+    leave = [("close",)] if subject == "Unregister" else []
+    outcomes = child.run(method("attempt"), *actions, *leave)
+    wait_until(lambda: not server.run(traps.is_armed))  # a heartbeat follows any use
+    return outcomes
+
+
+@pytest.mark.parametrize(("route", "fault", "subject"), list(cases()))
+def test_every_request_ends(server, start_client, route, fault, subject):
+    with Engine(server.url) as writer:
+        writer.store(CACHED)
+    child = start_client(route)
+    if fault == "drop":
+        child.run(shorten_timeouts)
+    server.run(traps.arm, "got" if fault == "raise" else "answering", subject, fault)
+
+    outcomes = use_until_sprung(server, child, subject)
+    if fault in ("delay", "duplicate"):
+        assert outcomes[:4] == [None, PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS]
+    elif subject not in ("Heartbeat", "Unregister"):
+        assert any(isinstance(outcome, kvshm.Error) or outcome == 0 for outcome in outcomes)
+
+    wait_until(lambda: server.status()["leased_chunks"] == 0)
+    child.run(method("recover"), NEW)
+    child.run(method("close"))
+    wait_until(lambda: server.status()["clients"] == 0)
+    assert_pool_is_whole(server)
+
+
+def test_what_a_refused_store_left_in_the_ring_is_never_committed(server):
+    with Engine(server.url, RING) as own:
+        server.run(traps.arm, "got", "Copy_store", "raise")
+        with pytest.raises(kvshm.Error, match="a planted fault"):
+            own.store(1, chunks=2)  # it fits in the ring, so the client never waits
+        wait_until(lambda: own.attempt(("store", 2, 2)) == [2 * engine.CHUNK_TOKENS])
+        assert own.load(2) == 2 * engine.CHUNK_TOKENS
+
+
+@pytest.mark.parametrize("route", [route for route in ROUTES if route.id == "cuda_ipc"])
+def test_a_lost_load_leaves_an_open_view_its_lease(server, route, monkeypatch):
+    monkeypatch.setattr(client, "_TIMEOUT_S", 2)
+    with Engine(server.url, route) as own, Engine(server.url) as other:
+        own.store(1)
+        with own.client.view(engine.tokens(1)) as chunks:
+            before = engine.bytes_of(chunks)
+            server.run(traps.arm, "answering", "Copy_load", "drop")
+            with pytest.raises(kvshm.Error, match="no answer"):
+                own.load(1)
+            engine.churn(other)
+            assert engine.bytes_of(chunks) == before
+    assert_pool_is_whole(server)

@@ -13,7 +13,7 @@ import torch
 
 import kvshm
 from tests.ops.isolation import isolated
-from tests.support.servers import KVSHM, run_kvshm
+from tests.support.servers import KVSHM, run_kvshm, wait_until
 
 
 @contextlib.contextmanager
@@ -47,6 +47,14 @@ def test_status_shows_fill_and_each_clients_model_route_and_hit_rate(server):
     assert "Hit rate 60.0% of 2,560 tokens" in rows
     assert "org/llama 0 mapped 50.0% of 1,024 tokens" in rows
     assert "qwen 0 ring 66.7% of 1,536 tokens" in rows
+
+
+def test_status_shows_an_l2(start_server, tmp_path):
+    server = start_server("--l2", (tmp_path / "l2").as_uri())
+    with warm_client(server, "model"):
+        wait_until(lambda: server.status()["l2_written_chunks_total"] == 2)
+    table = run_kvshm("status", "--url", server.url).stdout
+    assert re.search("^L2 +healthy; chunks: 2 written, 0 fetched, 0 dropped$", table, re.MULTILINE)
 
 
 def test_a_clients_name_stays_text_in_the_table(server):

@@ -22,7 +22,8 @@ def test_the_reference_has_every_command_and_server_flag_with_its_default():
         assert flags[flag] in (default.lower(), f"{default}.0"), flag
 
 
-def test_the_manual_has_every_key_status_field_and_lmcache_flag(server):
+def test_the_manual_has_every_key_status_field_and_lmcache_flag(start_server, tmp_path):
+    server = start_server("--l2", (tmp_path / "l2").as_uri())
     manual = REFERENCE + (ROOT / "docs/from-lmcache.md").read_text()
     quoted = set(re.findall(r"`([\w.*-]+)`", manual))
     families = tuple(name[:-1] for name in quoted if name.endswith(("_*", ".*")))

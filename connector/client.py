@@ -89,6 +89,7 @@ class Client:
     ) -> None:
         """Name the tensors that hold KV, with the block as dimension 0. Replaces earlier ones."""
         paged = _describe(kv)
+        names = [str(name) for name in kv] if isinstance(kv, Mapping) else []
         block_size = _whole_number(block_size, "block_size", least=1)
         register = m.Register(attach.label(self._name), secrets.token_hex(8))
         link = Link(
@@ -101,7 +102,7 @@ class Client:
             self._check_open()
             link.connect()
             try:
-                namespace = self._namespace(link, paged, block_size)
+                namespace = self._namespace(link, paged, block_size, names)
             except Error:
                 link.close()
                 raise
@@ -188,10 +189,14 @@ class Client:
             )
         return own
 
-    def _namespace(self, link: Link, paged: tensors.PagedTensors, block_size: int) -> m.Namespace:
+    def _namespace(
+        self, link: Link, paged: tensors.PagedTensors, block_size: int, names: list[str]
+    ) -> m.Namespace:
         chunk_tokens = link.get().session.welcome.chunk_tokens
         attach.check_chunk_size(chunk_tokens, block_size)
-        identity = hashlib.sha256(ascii(("library", self._name, paged.signature)).encode()).digest()
+        # This text decides the keys of objects that users keep in L2, so it must not change.
+        facts = ascii(("library", self._name, paged.signature, *names))
+        identity = hashlib.sha256(facts.encode()).digest()
         group = m.Group(chunk_tokens // block_size, 0, paged.memory.block_bytes)
         return m.Namespace(identity, chunk_tokens, (group,))
 

@@ -65,7 +65,10 @@ def test_whatever_changes_the_bytes_meaning_changes_the_namespace(server):
     assert hit([first, second.view(32, 2, 8)]) == 0
     assert hit([first, second.transpose(1, 2)]) == 0
     assert hit([first, first]) == 0
-    assert hit({"a": torch.ones(40, 4, 4), "b": torch.ones(40, 4, 4)}) == 256
+    assert hit({"k": first, "v": second}) == 0
+    assert hit({"v": second, "k": first}) == 0
+    assert hit({"k": torch.ones(40, 4, 4), "v": torch.ones(40, 4, 4)}) == 256
+    assert hit([torch.ones(40, 4, 4), torch.ones(40, 4, 4)]) == 256
 
 
 def test_a_view_spans_extents_and_keeps_its_chunks_through_eviction_and_clear(start_server):

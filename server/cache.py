@@ -44,6 +44,7 @@ class Cache:
         self.index = Index()
         self.stored_entries = 0
         self.unfit_entries = 0
+        self._admitted: set[Entry] = set()
 
     def lookup(self, namespace: Namespace, keys: bytes) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
@@ -78,6 +79,11 @@ class Cache:
         _check_store(store)
         groups = store.namespace.groups
         table = self.refreshed(store.namespace, store.keys)
+        if self._admitted:  # the client has these bytes now, and L2 may never deliver them
+            for row, chunks in zip(table, store.chunks, strict=True):
+                for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
+                    self.index.drop(entry)
+            table = self.refreshed(store.namespace, store.keys)
         # Making room for a prefix must not cost it its own head.
         own = [entry for row in table for entry in row if entry]
         for entry in own:
@@ -126,10 +132,12 @@ class Cache:
         if entry := self.index.add(key, entry_bytes(group), len(group.block_bytes), parent):
             entry.writing_ranks = entry.missing_ranks
             self.index.lease(entry)
+            self._admitted.add(entry)
         return entry
 
     def settle(self, entry: Entry, filled: bool) -> bool:
         """Return whether the entry has become visible."""
+        self._admitted.remove(entry)
         if not filled:
             self.index.drop(entry)
         elif entry.key:

@@ -50,7 +50,11 @@ class Directory:
 
     def open(self, name: str) -> io.RawIOBase:
         # Not through obstore, which would read into a buffer of its own and so copy twice.
-        return io.FileIO(self._root / name)
+        try:
+            return io.FileIO(self._root / name)
+        except FileNotFoundError:
+            self._forget(name)
+            raise
 
     def write(self, name: str, content: objects.Bytes) -> None:
         try:

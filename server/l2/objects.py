@@ -43,8 +43,9 @@ def name_of(key: bytes) -> str:
 
 
 def is_ours(start: bytes) -> bool:
-    """Whether an object that starts so is of this version, even if cut off."""
-    return PREFIX.startswith(start[: len(PREFIX)])
+    """Whether an object that starts so is of this version, even if cut off or zeroed by a crash."""
+    start = start[: len(PREFIX)]
+    return PREFIX.startswith(start) or not any(start)
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 MAX_FETCHES = 1024
 _THREADS = 8
+_FOREIGN_S = 600
+_MAX_FOREIGN = 4096
 _SHARE_OF_L1 = 4  # reads under way hold at most a quarter of it, in case they hang
 
 
@@ -62,6 +64,8 @@ class Reader:
         self._reading: dict[Entry, int] = {}  # and its size
         self._surveys = 0
         self._answered_at = 0.0
+        self._read_ended_at = 0.0
+        self._foreign: dict[str, float] = {}  # names to pass over, and until when
         self._surveyors, self._readers = Workers(_THREADS, "survey"), Workers(_THREADS, "read")
 
     def fetch(
@@ -85,7 +89,7 @@ class Reader:
             late = time.monotonic() >= fetch.started_at + self._deadline_s
             while not late and fetch.wanted and self._take_next(fetch):
                 pass
-            if late and self._answered_at < fetch.started_at:
+            if late and self._is_silent_since(fetch.started_at):
                 reason = f"no answer in {self._deadline_s:g} s; check it, or raise --l2-deadline-s"
                 self._health.failed("reading", reason)
             if late or (fetch.wanted is not None and not fetch.wanted and not fetch.awaited):
@@ -96,6 +100,13 @@ class Reader:
         while self._fetches:
             self._fetches.pop().then(False)
 
+    def _is_silent_since(self, moment: float) -> bool:
+        """While reads are out, only their end counts: an endpoint may answer all else."""
+        return (self._read_ended_at if self._reading else self._answered_at) < moment
+
+    def _is_foreign(self, name: str) -> bool:
+        return time.monotonic() < self._foreign.get(name, 0)
+
     def _survey(self, fetch: _Fetch, table: Table) -> list[tuple[int, int]]:
         groups = fetch.namespace.groups
 
@@ -103,9 +114,12 @@ class Reader:
         def has(number: int, chunk: int) -> bool:
             if is_whole(table[number][chunk]):
                 return True
-            if time.monotonic() > fetch.started_at + self._deadline_s:
+            name = name_of(fetch.key(number, chunk))
+            if time.monotonic() > fetch.started_at + self._deadline_s or self._is_foreign(name):
                 return False
-            found = self._backend.has(name_of(fetch.key(number, chunk)))
+            # Windows take a probe each, so what a late survey learned must serve the next.
+            found = bool(groups[number].window_chunks and self._backend.knows(name))
+            found = found or self._backend.has(name)
             self._answered_at = time.monotonic()
             return found
 
@@ -120,12 +134,10 @@ class Reader:
     def _surveyed(self, fetch: _Fetch, survey: Future[list[tuple[int, int]]]) -> None:
         self._surveys -= 1
         error = survey.exception()
+        in_time = time.monotonic() < fetch.started_at + self._deadline_s
         if error:
             self._health.failed("reading", self._backend.explain(error))
-        elif (
-            fetch.started_at <= self._answered_at
-            and time.monotonic() < fetch.started_at + self._deadline_s
-        ):
+        elif in_time and not self._is_silent_since(fetch.started_at):
             self._health.worked("reading")
         fetch.wanted = collections.deque(() if error else survey.result())
         self.advance()
@@ -136,7 +148,7 @@ class Reader:
         chunk, number = fetch.wanted[0]
         group, entries = fetch.namespace.groups[number], self._cache.index.entries
         key, size_bytes = fetch.key(number, chunk), entry_bytes(group)
-        if not (entry := entries.get(key)):
+        if not (entry := entries.get(key)) and not self._is_foreign(name_of(key)):
             if not self._has_turn(size_bytes):
                 return False
             parent_key = fetch.key(number, chunk - 1) if chunk and not group.window_chunks else None
@@ -176,12 +188,19 @@ class Reader:
     def _read_ended(self, entry: Entry, stored: Object, read: Future[None]) -> None:
         error = read.exception()
         del self._reading[entry]
+        self._answered_at = self._read_ended_at = time.monotonic()
         arrived = self._cache.settle(entry, filled=error is None)
         self.fetched += arrived
         if isinstance(error, BadObject):
             self.bad_objects += 1
             log.warning("the L2 object %s %s, so it is a miss", stored.name, error)
-        elif error and not isinstance(error, FileNotFoundError):
+            if not error.ours:  # it stays, and must not cost an eviction at every lookup
+                self._foreign[stored.name] = time.monotonic() + _FOREIGN_S
+                if len(self._foreign) > _MAX_FOREIGN:
+                    del self._foreign[next(iter(self._foreign))]
+        elif not error or isinstance(error, FileNotFoundError):
+            self._health.worked("reading")
+        else:
             self._health.failed("reading", self._backend.explain(error))
         for fetch in self._fetches:
             if entry in fetch.awaited:

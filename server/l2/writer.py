@@ -20,7 +20,8 @@ from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
 from kvshm.transport.messages import Namespace
 
-MAX_QUEUED = 1 << 16  # entries
+MAX_QUEUED = 1 << 16  # new entries
+_MAX_QUEUED_ITEMS = 1 << 19  # with the prefix of each job
 _THREADS = 4
 
 
@@ -52,7 +53,8 @@ class Writer:
     def offer(self, namespace: Namespace, table: Table, fresh: Collection[Entry]) -> None:
         """Make L2 hold a whole prefix, since a tail is of no use there without its head."""
         self.collect()
-        if self._queued_items >= MAX_QUEUED or not self._health.may_try("writing"):
+        full = self.queued >= MAX_QUEUED or self._queued_items >= _MAX_QUEUED_ITEMS
+        if full or not self._health.may_try("writing"):
             self.dropped += len(fresh)
             return
         items = [
@@ -89,8 +91,10 @@ class Writer:
         self._refresh(items)
         unknown = [item for item in items if not self._backend.knows(item.object.name)]
         outcomes = []
-        if is_retry and unknown:  # one finds out for all
-            outcomes.append(self._write(unknown[0], is_retry))
+        for item in unknown if is_retry else ():  # the first real write finds out for all
+            outcomes.append(self._write(item, is_retry))
+            if outcomes[-1] != "present":
+                break
         rest = unknown[len(outcomes) :]
         tasks = [self._workers.submit(functools.partial(self._write, item)) for item in rest]
         outcomes += [task.result() for task in tasks]

@@ -1,8 +1,10 @@
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvshm.server.l2.health import REST_S
 from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
@@ -126,6 +128,32 @@ def test_at_the_deadline_a_lookup_answers_with_what_is_there(start_server, endpo
     store(server, PROMPT[:256])
     endpoint.stalled = {"GET"}
     assert load(server, PROMPT) == 256
+    assert_one_clean_warning(server, "no answer in 2 s")
     endpoint.stalled = set()
     wait_until(lambda: server.status()["chunks"] == 4)  # late arrivals serve the next request
     assert load(server, PROMPT) == 1024
+
+
+def test_a_store_takes_over_from_reads_that_hang(start_server, endpoint):
+    server = start_server(
+        "--l2", URL, "--l2-deadline-s", 2, env=endpoints.environment(endpoint.port)
+    )
+    store(server, PROMPT[:512])
+    server.clear()
+    endpoint.stalled = {"GET"}
+    assert (load(server, PROMPT), store(server, PROMPT), load(server, PROMPT)) == (0, [1024], 1024)
+    endpoint.status, endpoint.stalled = 403, set()
+    wait_until(lambda: not server.status()["leased_chunks"])
+    assert load(server, PROMPT) == 1024
+
+
+def test_writing_resumes_behind_a_head_that_the_bucket_has(start_server, endpoint):
+    server = start_server("--l2", URL, env=endpoints.environment(endpoint.port))
+    store(server, PROMPT[:768])
+    restart(server)
+    endpoint.status = 403
+    store(server, PROMPT[:768])
+    endpoint.status = None
+    time.sleep(REST_S)
+    store(server, PROMPT)
+    assert (len(endpoint.objects), server.status()["l2_healthy"]) == (4, True)

@@ -98,6 +98,7 @@ def test_a_bad_object_is_a_counted_miss_and_only_our_own_is_replaced(start, fold
         (lambda data: data[:-1], True),
         (lambda data: data[:5], True),
         (lambda data: b"", True),
+        (lambda data: bytes(len(data)), True),
         (lambda data: data + b"\0", True),
         (lambda data: second.read_bytes(), True),
         (lambda data: b"someone else's file", False),
@@ -112,6 +113,11 @@ def test_a_bad_object_is_a_counted_miss_and_only_our_own_is_replaced(start, fold
         wait_until(lambda: not server.status()["leased_chunks"])
         assert store(server, PROMPT) == [512]
         assert third.read_bytes() == (good if ours else bad)
+        if not ours:  # it is not read a second time
+            server.clear()
+            assert load(server, PROMPT) == 512
+            assert server.status()["l2_bad_objects_total"] == before + 1
+            restart(server)
 
 
 def test_capacity_is_lru_across_restarts_and_spares_other_files(start, folder):

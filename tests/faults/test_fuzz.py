@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import kvshm
 from kvshm.transport import messages as m
@@ -59,6 +60,9 @@ bodies = st.one_of(
     st.sampled_from([m.Hello(), m.Probe(), m.Heartbeat(), m.Status(), m.Unregister()]),
     registrations,
 )
+# Chance alone seldom gets as far as a committed chunk and a lease on it.
+_SOUND_START = raw.REGISTER, raw.store(2), m.Commit(0), m.Retrieve(raw.NAMESPACE, raw.keys(2), [0])
+openings = st.tuples(registrations) | st.integers(1, 4).map(lambda steps: _SOUND_START[:steps])
 
 
 @st.composite
@@ -120,13 +124,13 @@ def test_a_server_answers_any_requests_once_and_keeps_other_clients_bytes(server
     answers = set()
 
     @patient
-    @given(st.one_of(st.just(raw.REGISTER), registrations), st.lists(bodies, min_size=4))
-    def send(register, requests):
+    @given(openings, st.lists(bodies, min_size=4))
+    def send(opening, requests):
         with Raw(server) as peer:
             leases = [0]
-            for body in [register, *requests]:
-                if hasattr(body, "lease"):  # mostly one that it has been given
-                    body.lease = leases[-1 - body.lease] if body.lease < len(leases) else body.lease
+            for body in [*opening, *requests]:
+                if getattr(body, "lease", len(leases)) < len(leases):  # one that it has been given
+                    body = replace(body, lease=leases[-1 - body.lease])
                 answer = peer.ask(body)
                 assert "the server failed" not in getattr(answer, "reason", "")
                 leases += filter(None, [getattr(answer, "lease", 0)])

@@ -75,7 +75,7 @@ def test_adjacent_layers_and_blocks_merge():
     assert (sizes // kv.block_bytes).tolist() == [3, 1, 2]
 
 
-@pytest.mark.parametrize("copier", ["streaming", "cached", "fallback"])
+@pytest.mark.parametrize("copier", ["native", "fallback"])
 @pytest.mark.parametrize("largest_bytes", [100, 5000, 3 << 20])
 def test_a_copier_writes_its_pieces_and_nothing_else(copier, largest_bytes, monkeypatch):
     if copier == "fallback":
@@ -91,5 +91,5 @@ def test_a_copier_writes_its_pieces_and_nothing_else(copier, largest_bytes, monk
     for start, origin, size in zip(starts, origins, sizes, strict=True):
         expected[start : start + size] = source[origin : origin + size]
     plan = Plan(starts + target.ctypes.data, origins + source.ctypes.data, sizes)
-    host_copy.copy(plan, streaming=copier == "streaming")
+    host_copy.copy(plan)
     assert np.array_equal(target, expected)

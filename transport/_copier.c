@@ -1,4 +1,4 @@
-/* The host copier: copy(destinations, sources, sizes, streaming, threads).
+/* The host copier: copy(destinations, sources, sizes, max_threads).
  *
  * The first three are equally long arrays of int64. The caller has checked every range. */
 #define Py_LIMITED_API 0x030B0000
@@ -12,6 +12,7 @@ enum {
     LINE_BYTES = 64,
     MIN_STREAM_BYTES = 512, /* below this, the unaligned ends dominate */
     SHARE_BYTES = 1 << 20,  /* what a thread claims at a time */
+    THREAD_BYTES = 4 << 20, /* the least that is worth starting one for */
     MAX_THREADS = 16,
 };
 
@@ -30,12 +31,36 @@ __attribute__((target("avx2"))) static void stream_avx2(char *to, const char *fr
     }
 }
 
+/* Intel's prefetchers stop at each page's edge, so four pages are read side by side. Loading
+ * all before storing any keeps loads from waiting on stores at the same offset in another page. */
+__attribute__((target("avx512f"))) static void stream_pages(char *to, const char *from,
+                                                            size_t lines) {
+    enum { PAGES = 4, PAGE_BYTES = 4096, ROW_LINES = 2, AHEAD_BYTES = 256 };
+    enum { ROUND_BYTES = PAGES * PAGE_BYTES, ROUND_LINES = ROUND_BYTES / LINE_BYTES };
+    for (; lines >= ROUND_LINES; lines -= ROUND_LINES, to += ROUND_BYTES, from += ROUND_BYTES) {
+        for (size_t row = 0; row < PAGE_BYTES; row += ROW_LINES * LINE_BYTES) {
+            __m512i held[PAGES * ROW_LINES];
+#define AT(i) (row + (i) / ROW_LINES * PAGE_BYTES + (i) % ROW_LINES * LINE_BYTES)
+#pragma GCC unroll 8
+            for (int i = 0; i < PAGES * ROW_LINES; i++) {
+                _mm_prefetch(from + AT(i) + AHEAD_BYTES, _MM_HINT_T0);
+                held[i] = _mm512_loadu_si512(from + AT(i));
+            }
+#pragma GCC unroll 8
+            for (int i = 0; i < PAGES * ROW_LINES; i++)
+                _mm512_stream_si512((__m512i *)(to + AT(i)), held[i]);
+        }
+    }
+    stream_avx2(to, from, lines);
+}
+
 static void stream_sse2(char *to, const char *from, size_t lines) {
     for (size_t i = 0; i < lines * (LINE_BYTES / sizeof(__m128i)); i++)
         _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
 }
 
 static copy_lines_fn choose_stream(void) {
+    if (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return stream_pages;
     return __builtin_cpu_supports("avx2") ? stream_avx2 : stream_sse2;
 }
 
@@ -46,8 +71,8 @@ static copy_lines_fn choose_stream(void) { return NULL; }
 static void fence(void) {}
 #endif
 
-static void copy_piece(char *to, const char *from, size_t size, int streaming) {
-    if (streaming && stream_lines && size >= MIN_STREAM_BYTES) {
+static void copy_piece(char *to, const char *from, size_t size) {
+    if (stream_lines && size >= MIN_STREAM_BYTES) {
         size_t head = -(uintptr_t)to % LINE_BYTES;
         size_t lines = (size - head) / LINE_BYTES;
         size_t done = head + lines * LINE_BYTES;
@@ -61,7 +86,6 @@ static void copy_piece(char *to, const char *from, size_t size, int streaming) {
 struct plan {
     const int64_t *destinations, *sources, *sizes;
     size_t count;
-    int streaming;
     _Atomic int64_t claimed_bytes;
 };
 
@@ -82,7 +106,7 @@ static void *work(void *argument) {
             int64_t end = piece_end < share_end ? piece_end : share_end;
             copy_piece((char *)(intptr_t)plan->destinations[piece] + (at - piece_start),
                        (const char *)(intptr_t)plan->sources[piece] + (at - piece_start),
-                       (size_t)(end - at), plan->streaming);
+                       (size_t)(end - at));
             at = end;
         }
     }
@@ -90,7 +114,11 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void run(struct plan *plan, int threads) {
+static void run(struct plan *plan, int max_threads) {
+    int64_t total_bytes = 0;
+    for (size_t piece = 0; piece < plan->count; piece++) total_bytes += plan->sizes[piece];
+    int64_t wanted = total_bytes / THREAD_BYTES;
+    int threads = wanted < max_threads ? (int)wanted : max_threads;
     pthread_t helpers[MAX_THREADS];
     int started = 0;
     while (started + 1 < threads && started < MAX_THREADS &&
@@ -102,18 +130,17 @@ static void run(struct plan *plan, int threads) {
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
     Py_buffer destinations, sources, sizes;
-    int streaming, threads;
+    int max_threads;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*pi", &destinations, &sources, &sizes, &streaming,
-                          &threads))
+    if (!PyArg_ParseTuple(arguments, "y*y*y*i", &destinations, &sources, &sizes, &max_threads))
         return NULL;
     int valid = destinations.len == sizes.len && sources.len == sizes.len &&
                 sizes.len % sizeof(int64_t) == 0;
     if (valid) {
         struct plan plan = {destinations.buf, sources.buf, sizes.buf,
-                            sizes.len / sizeof(int64_t), streaming, 0};
+                            sizes.len / sizeof(int64_t), 0};
         Py_BEGIN_ALLOW_THREADS
-        run(&plan, threads);
+        run(&plan, max_threads);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&destinations);

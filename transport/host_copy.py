@@ -18,14 +18,11 @@ FALLBACK_NOTICE = (
 )
 
 _THREADS = min(4, len(os.sched_getaffinity(0)))  # more only take memory bandwidth from inference
-_BYTES_PER_THREAD = 4 << 20
 
 
-def copy(plan: Plan, streaming: bool = True) -> None:
-    """`streaming` writes past the cache: right unless the bytes are about to be read again."""
+def copy(plan: Plan) -> None:
     if _native_copy:
-        threads = min(_THREADS, int(plan.sizes.sum()) // _BYTES_PER_THREAD)
-        _native_copy(*plan, streaming, threads)
+        _native_copy(*plan, _THREADS)
     else:
         for piece in zip(*(column.tolist() for column in plan), strict=True):
             ctypes.memmove(*piece)

@@ -9,7 +9,8 @@ import importlib.util
 import random
 import sys
 
-SIZES = [0, 1, 63, 64, 65, 511, 512, 513, 575, 576, 4096, 65_537, (1 << 20) - 1, (1 << 20) + 1]
+SIZES = [0, 1, 63, 64, 65, 511, 512, 513, 575, 576, 4096, 16_383, 16_384, 16_447, 65_537]
+SIZES += [(1 << 20) - 1, (1 << 20) + 1, 9 << 20]  # the last is enough for a second thread
 
 
 def main(library, overrun=None):
@@ -17,7 +18,7 @@ def main(library, overrun=None):
     copier = importlib.util.module_from_spec(spec)
     libc, chance = ctypes.CDLL(None), random.Random(0)
     libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    noise, blocks = chance.randbytes(2 << 20), []
+    noise, blocks = chance.randbytes(10 << 20), []
 
     def place(contents):
         padding = chance.choice([0, chance.randrange(64)])
@@ -29,11 +30,11 @@ def main(library, overrun=None):
         sizes = [
             chance.choice([*SIZES, chance.randrange(3000)]) for _ in range(chance.randrange(12))
         ]
-        contents = [noise[chance.randrange(999) :][:size] for size in sizes]
+        contents = [noise[(start := chance.randrange(999)) : start + size] for size in sizes]
         sources, targets = [place(c) for c in contents], [place(bytes(size)) for size in sizes]
         lengths = [size + bool(overrun) for size in sizes]
         columns = (array.array("q", column) for column in (targets, sources, lengths))
-        copier.copy(*columns, chance.random() < 0.7, chance.choice([-1, 0, 1, 2, 4, 100]))
+        copier.copy(*columns, chance.choice([-1, 0, 1, 2, 4, 100]))
         assert list(map(ctypes.string_at, targets, sizes)) == contents
         while blocks:
             libc.free(blocks.pop())

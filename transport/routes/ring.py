@@ -27,8 +27,6 @@ from kvshm.transport.session import TICK_S, Session
 Idle = Callable[[], None]  # called for each tick spent waiting; it raises to give up
 
 _PROBE_BYTES = 4096
-# The consumer reads a slot at once, so the producer leaves it in the processor's cache.
-_cached_copy = functools.partial(host_copy.copy, streaming=False)
 
 
 class RingClient:
@@ -38,10 +36,8 @@ class RingClient:
         self._session, self._memory = session, memory
         session.call(replace(register, route="ring"), Done)
         self._rings: dict[Direction, Ring] = {}
-        self._copiers: dict[Direction, Callable[[Plan], None]] = {
-            Direction.STORE: _cached_copy,
-            Direction.LOAD: host_copy.copy,
-        }
+        self._copiers: dict[Direction, Callable[[Plan], None]]
+        self._copiers = dict.fromkeys(Direction, host_copy.copy)
         for direction in Direction:
             ring = Ring.open(_name(session.epoch, session.id, direction), session.epoch)
             self._rings[direction] = ring
@@ -81,9 +77,9 @@ class RingClient:
         pattern, scratch = secrets.token_bytes(_PROBE_BYTES), Mapping(_PROBE_BYTES)
         pieces = Pieces.single(scratch.address, _PROBE_BYTES)
         ctypes.memmove(scratch.address, pattern, _PROBE_BYTES)
-        _produce(self._rings[Direction.STORE], pieces, _cached_copy, idle)
+        _produce(self._rings[Direction.STORE], pieces, host_copy.copy, idle)
         scratch.array[:] = 0
-        _consume(self._rings[Direction.LOAD], pieces, _cached_copy, idle)
+        _consume(self._rings[Direction.LOAD], pieces, host_copy.copy, idle)
         if scratch.array.tobytes() != pattern:
             raise Error("the ring's test copy came back changed; restart the server")
 
@@ -109,10 +105,8 @@ class RingServer:
             self.copy(direction, Pieces.single(scratch.address, _PROBE_BYTES), ())
 
     def copy(self, direction: Direction, l1: Pieces, block_ids: Sequence[Ints]) -> None:
-        if direction is Direction.STORE:
-            _consume(self._rings[direction], l1, host_copy.copy, self._idle)
-        else:
-            _produce(self._rings[direction], l1, _cached_copy, self._idle)
+        stream = _consume if direction is Direction.STORE else _produce
+        stream(self._rings[direction], l1, host_copy.copy, self._idle)
 
 
 def _produce(ring: Ring, source: Pieces, copy: Callable[[Plan], None], idle: Idle) -> None:
@@ -140,10 +134,11 @@ def _pass_slots(
     idle: Idle,
 ) -> None:
     starts = np.flatnonzero((plan.sizes.cumsum() - plan.sizes) % SLOT_BYTES == 0).tolist()
-    for start, end in itertools.pairwise([*starts, len(plan.sizes)]):
+    # Cut ahead of time: each slot's copy pushes the interpreter out of the processor's cache.
+    for part in [plan.part(*span) for span in itertools.pairwise([*starts, len(plan.sizes)])]:
         while not _acquire(take):
             idle()
-        copy(plan.part(start, end))
+        copy(part)
         give.release()
 
 

@@ -4,9 +4,11 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 enum {
     LINE_BYTES = 64,
@@ -83,6 +85,24 @@ static void copy_piece(char *to, const char *from, size_t size) {
     if (size) memcpy(to, from, size);
 }
 
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* With every core copying, a lookup would wait for a time slice to end. A thread that computes
+ * keeps the core for long, so after meeting one the offers stop for a while. */
+static void offer_core(void) {
+    enum { LONG_NS = 1000000, REST_FACTOR = 20 };
+    static _Atomic int64_t rest_until_ns;
+    int64_t offered_ns = now_ns();
+    if (offered_ns < rest_until_ns) return;
+    sched_yield();
+    int64_t lost_ns = now_ns() - offered_ns;
+    if (lost_ns > LONG_NS) rest_until_ns = offered_ns + REST_FACTOR * lost_ns;
+}
+
 struct plan {
     const int64_t *destinations, *sources, *sizes;
     size_t count;
@@ -109,6 +129,7 @@ static void *work(void *argument) {
                        (size_t)(end - at));
             at = end;
         }
+        if (piece < plan->count) offer_core();
     }
     fence();
     return NULL;

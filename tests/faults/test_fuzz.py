@@ -162,7 +162,7 @@ def test_the_copier_is_clean_under_address_sanitizer(tmp_path):
 
     result = workout()
     assert (result.returncode, result.stdout) == (0, "all pieces arrived\n"), result.stderr
-    assert "heap-buffer-overflow" in workout("overrun").stderr  # the sanitizer is watching
+    assert "ERROR: AddressSanitizer" in workout("overrun").stderr  # it is watching
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ from kvshm.transport.session import Session
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
 PATIENCE_S = 0.3  # after which an unanswered lookup is a miss
+_FRESH_BUDGET_S = 0.9 * STEP_BUDGET_S
 _POLL_S = 0.00005
 _MAX_PENDING = 512  # under ZMQ's own queue limit
 
@@ -52,9 +53,11 @@ class Lookups:
     def wait(self, answer: Answer) -> int | None:
         """The chunks found, or None to ask again in a later step."""
         while answer.chunks is None and self.has_budget():
-            self._collect()
+            # ZMQ's own wait counts in whole milliseconds, so it suits only a fresh budget.
+            fresh = (self._step_deadline or 0) - time.monotonic() > _FRESH_BUDGET_S
+            self._collect(STEP_BUDGET_S if fresh else 0)
             if answer.chunks is None:
-                time.sleep(_POLL_S)  # ZMQ's own wait counts in whole milliseconds
+                time.sleep(_POLL_S)
         return answer.chunks
 
     def has_budget(self) -> bool:
@@ -88,12 +91,13 @@ class Lookups:
                     session.end(error)
         return self._session is not None
 
-    def _collect(self) -> None:
+    def _collect(self, wait_s: float = 0) -> None:
         if not self._follow_link():
             return
         assert self._channel and self._session
         try:
-            while self._pending and (reply := self._channel.receive(0)):
+            while self._pending and (reply := self._channel.receive(wait_s)):
+                wait_s = 0
                 if answer := self._pending.pop(reply.id, None):
                     answer.chunks = 0
                     answer.chunks = self._session.unpack(reply, Done).chunks

@@ -40,6 +40,7 @@ class Jobs(KVConnectorMetadata):
     stores: list[StoreJob] = field(default_factory=list)
     loads: list[LoadJob] = field(default_factory=list)
     wants_shards: bool = False
+    idle: bool = False  # the step computes nothing
 
 
 @dataclass

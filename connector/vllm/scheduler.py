@@ -114,7 +114,8 @@ class SchedulerSide:
         self._loads.append(LoadJob(number, request.request_id, retrieve, block_ids))
 
     def build_connector_meta(self, output: Any) -> Jobs:
-        jobs = Jobs(loads=self._loads, wants_shards=self._shards is None)
+        idle = not output.num_scheduled_tokens
+        jobs = Jobs(loads=self._loads, wants_shards=self._shards is None, idle=idle)
         self._loads, self._loads_are_stuck = [], None
         self._steps += 1
         self._lookups.end_step()

@@ -29,6 +29,8 @@ from kvshm.transport.plan import Direction, Ints
 
 log = logging.getLogger(__name__)
 
+_IDLE_PAUSE_S = 0.0002
+
 
 @dataclass
 class _Running:
@@ -83,6 +85,7 @@ class WorkerSide:
         self._link = self._transfers = None
 
     def accept(self, jobs: Jobs) -> None:
+        self._waiting.idle = jobs.idle
         self._waiting.loads += jobs.loads
         self._waiting.stores += jobs.stores
         if jobs.wants_shards:
@@ -110,6 +113,8 @@ class WorkerSide:
             self._running[job.number] = _Running(Direction.STORE, transfer, time.monotonic())
 
     def results(self) -> KVConnectorTransferResults:
+        if self._waiting.idle and any(each.request_id for each in self._running.values()):
+            time.sleep(_IDLE_PAUSE_S)  # an engine that spins would keep the GIL from the load
         results = KVConnectorTransferResults()
         unwell = not (self._link and self._link.peek())
         overdue_before = time.monotonic() - self._settings.mq_timeout

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import typer.main
 
 from kvshm._cli import app, lmcache_flags
@@ -32,6 +33,22 @@ def test_the_manual_has_every_key_status_field_and_lmcache_flag(start_server, tm
     assert not [name for name in names if name not in quoted and not name.startswith(families)]
 
 
-def test_the_references_program_runs():
-    (program,) = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def test_the_pages_program_runs(page):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec(program, {})
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in _anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert not broken
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -92,6 +92,8 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
         or any(getattr(spec, "non_causal", False) for spec in specs)
     ):
         raise Error("the model has no causal KV cache")
+    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
+        raise Error("its pooling needs every token of a prompt to be computed")
     if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
         raise Error(f"the KV of a draft model ({draft.method}) depends on tokens past its chunk")
     parallel = config.parallel_config

@@ -69,7 +69,8 @@ class SchedulerSide:
         self._namespace: Namespace | None = None
         self._namespace_inputs: object = None
         self._load_budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
-        self._loads_are_stuck: bool | None = None  # found out at most once a step
+        self._without_room: tuple[int | None, bool] | None = None  # this step's answer, once needed
+        self._may_store = config.kv_transfer_config.kv_role != "kv_consumer"
 
     def on_new_request(self, request: Any) -> None:
         if tracked := self._track(request):
@@ -95,10 +96,12 @@ class SchedulerSide:
             return _ASK_AGAIN
         if (tokens := chunks * blocks.chunk_tokens - local_tokens) <= 0:
             return _MISS
-        if not self._has_room_to_load(tokens):
-            if self._loads_are_stuck is None:
-                self._loads_are_stuck = self._holds.has_orphaned(Direction.LOAD)
-            return _MISS if self._loads_are_stuck else _ASK_AGAIN
+        # Once a hit waits for room, later ones wait behind it, or small ones could starve it.
+        if self._without_room is _ASK_AGAIN or not self._has_room_to_load(tokens):
+            if not self._without_room:
+                stuck = self._holds.has_orphaned(Direction.LOAD)
+                self._without_room = _MISS if stuck else _ASK_AGAIN
+            return self._without_room
         tracked.offer = local_tokens, chunks
         return tokens, True
 
@@ -116,7 +119,7 @@ class SchedulerSide:
     def build_connector_meta(self, output: Any) -> Jobs:
         idle = not output.num_scheduled_tokens
         jobs = Jobs(loads=self._loads, wants_shards=self._shards is None, idle=idle)
-        self._loads, self._loads_are_stuck = [], None
+        self._loads, self._without_room = [], None
         self._steps += 1
         self._lookups.end_step()
         state = output.kv_connector_block_state
@@ -167,6 +170,15 @@ class SchedulerSide:
             return None
         if request.mm_features and not _names_media_by_content(self._config):
             return None
+        if _shifts_positions(self._config, request):
+            if self._config.cache_config.enable_prefix_caching and self._may_store:
+                self._may_store = False
+                log.warning(
+                    "kvshm: this engine stores no more: a request set mrope_position_delta, and "
+                    "vLLM's prefix cache may hand its shifted KV to others; to keep storing, "
+                    "pass --no-enable-prefix-caching"
+                )
+            return None
         adapter = None
         if request.lora_request and not (adapter := self._adapters.identify(request.lora_request)):
             return None
@@ -177,11 +189,10 @@ class SchedulerSide:
             return None
         role = self._config.kv_transfer_config.kv_role
         may_load = not (role == "kv_producer" or options.skip_load or compat.skips_reading(request))
-        may_store = not (role == "kv_consumer" or options.skip_save)
         limit = sys.maxsize if options.max_offload_tokens is None else options.max_offload_tokens
         if not self._settings.save_decode_cache:
             limit = min(limit, request.num_prompt_tokens)
-        return _Tracked(request, adapter, may_load, may_store, limit)
+        return _Tracked(request, adapter, may_load, not options.skip_save, limit)
 
     def _engine_namespace(self) -> Namespace | None:
         """None while nothing can be cached."""
@@ -258,7 +269,7 @@ class SchedulerSide:
         return Retrieve(blocks.namespace, blocks.keys(tracked.request, chunks), skips), block_ids
 
     def _plan_store(self, tracked: _Tracked, scheduled_tokens: int, state: Any) -> StoreJob | None:
-        if not tracked.may_store or tracked.spans_reset:
+        if not (self._may_store and tracked.may_store) or tracked.spans_reset:
             return None
         if not (blocks := self._follow_namespace(tracked)):
             return None
@@ -295,3 +306,10 @@ def _names_media_by_content(config: Any) -> bool:
     return bool(
         not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
     )
+
+
+def _shifts_positions(config: Any, request: Any) -> bool:
+    """vLLM 0.35 lets a request move its M-RoPE positions, which its block hashes do not show."""
+    params = request.kv_transfer_params
+    shifted = isinstance(params, dict) and params.get("mrope_position_delta")
+    return bool(shifted and config.model_config.uses_mrope)

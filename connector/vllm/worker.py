@@ -85,6 +85,7 @@ class WorkerSide:
         self._link = self._transfers = None
 
     def accept(self, jobs: Jobs) -> None:
+        self.start_stores()  # the last step's: a runner may skip wait_for_save on an early stage
         self._waiting.idle = jobs.idle
         self._waiting.loads += jobs.loads
         self._waiting.stores += jobs.stores
@@ -157,6 +158,12 @@ class WorkerSide:
         return not error
 
     def _describe(self, kv_caches: dict[str, Any]) -> tensors.PagedTensors:
+        from vllm.model_executor.layers.attention import PrefillPrefixLMAttention  # workers only
+
+        # On 0.35 nothing in the scheduler's configuration tells of these layers.
+        attention = self._config.compilation_config.static_forward_context.values()
+        if any(isinstance(layer, PrefillPrefixLMAttention) for layer in attention):
+            raise Error("the model has no causal KV cache")
         groups = []
         for group in self._kv_cache_config.kv_cache_groups:
             layers = []

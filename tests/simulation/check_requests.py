@@ -1,16 +1,8 @@
 """One behaviour at a time, on the simulation's engine. Every block read is still checked."""
 
-import itertools
-import logging
-import logging.handlers
 import os
-import random
-from types import SimpleNamespace
 
 import pytest
-
-from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
-
 import torch
 import vllm
 from vllm.lora.request import LoRARequest
@@ -19,67 +11,19 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from kvshm.connector.link import STALL_S
 from kvshm.connector.lookups import PATIENCE_S
-from kvshm.connector.vllm import worker
-from kvshm.transport.messages import KEY_BYTES
 from tests.simulation.configs import Layer
-from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
-from tests.simulation.host import Host
-
-CHUNK = 8
-PROMPT = list(range(1, 36))  # four chunks and a bit
-FULL, STATE = Layer(), Layer("recurrent", padded_bytes=32)
-_LAUNCHED_APART = {"distributed_executor_backend": "external_launcher", "world_size": 2}
-_names = map(str, itertools.count())
-
-
-@pytest.fixture
-def host():
-    with Host(random.Random(0), CHUNK).installed() as host:
-        yield host
-
-
-@pytest.fixture
-def lines():
-    log, handler = logging.getLogger("kvshm"), logging.handlers.BufferingHandler(1000)
-    handler.setLevel(logging.WARNING)
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.WARNING)
-    yield lambda: [record.getMessage() for record in handler.buffer]
-    log.removeHandler(handler)
-    log.setLevel(level)
-
-
-def start(host, layers=(FULL,), spare_blocks=200, sections=None, **options):
-    config = configs.changed(configs.make_config(**options), **sections or {})
-    named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
-    return Engine(host, config, [named] * config.parallel_config.world_size, spare_blocks)
-
-
-def run(engine, until=None):
-    for _ in range(500):
-        if until() if until else not engine.busy:
-            return
-        engine.host.pass_time(0.001)
-        engine.step()
-    raise AssertionError("the engine hangs")
-
-
-def serve(engine, prompt=PROMPT, *arguments, **options):
-    """Return the tokens that it hit."""
-    engine.jobs.clear()
-    engine.add(next(_names), prompt, *arguments, **options)
-    run(engine)
-    engine.check_idle()
-    return sum(len(job.retrieve.keys) // KEY_BYTES * CHUNK for job in loads(engine))
-
-
-def loads(engine):
-    return [job for jobs in engine.jobs for job in jobs.loads]
-
-
-def cached_tokens(host):
-    return host.cache.index.whole_entries * CHUNK
+from tests.simulation.engine import FIRST_OUTPUT_TOKEN
+from tests.simulation.serving import (
+    FULL,
+    PROMPT,
+    STATE,
+    cached_tokens,
+    loads,
+    names,
+    run,
+    serve,
+    start,
+)
 
 
 def test_this_is_the_release_that_was_asked_for():
@@ -187,6 +131,20 @@ def test_images_that_vllm_names_by_a_counter_run_uncached(host):
     engine.config.model_config.multimodal_config = media
     serve_image(engine, "renderer0-mm-0")
     assert cached_tokens(host) == 0
+
+
+@pytest.mark.parametrize("prefix_caching", [False, True])
+def test_kv_at_shifted_positions_never_meets_the_ordinary_key(host, monkeypatch, prefix_caching):
+    monkeypatch.setattr("vllm.config.ModelConfig.uses_mrope", True)
+    shifted = {"params": {"mrope_position_delta": -3}}
+    engine = start(host, prefix_caching=prefix_caching)
+    serve(engine, **shifted)
+    assert cached_tokens(host) == 0
+    serve(engine)  # vLLM's own cache would hand it the shifted blocks
+    assert cached_tokens(host) == (0 if prefix_caching else 32)
+    serve(start(host))
+    assert serve(start(host), **shifted) == 0
+    assert serve(start(host), params={"mrope_position_delta": 0}) == 32
 
 
 def test_a_hit_ends_before_a_prompt_embedding_that_differs(host):
@@ -309,7 +267,7 @@ def test_stuck_loads_leave_room_for_one_longest_request(host, layers, spare_bloc
     serve(engine, [9])
     host.lanes[-1].stuck = host.lanes[-2].stuck = True
     for prompt in prompts:
-        engine.add(next(_names), prompt)
+        engine.add(next(names), prompt)
     run(engine, lambda: loads(engine) and len(engine.jobs) > 10)
     held = [sum(map(len, job.block_ids)) for job in loads(engine)]
     assert spare_blocks - held[0] < sum(held) <= spare_blocks
@@ -326,85 +284,29 @@ def test_loads_past_the_cap_wait_their_turn_and_still_hit(host):
         serve(engine, prompt)
     engine.jobs.clear()
     for prompt in prompts:
-        engine.add(next(_names), prompt)
+        engine.add(next(names), prompt)
     run(engine)
     assert [len(jobs.loads) for jobs in engine.jobs if jobs.loads] == [1] * 4
 
 
-# What runs uncached
+def test_a_stream_of_small_loads_does_not_starve_a_large_one(host):
+    options = {"max_tokens": 1024, "step_tokens": 1024, "max_requests": 64}
+    engine = start(host, spare_blocks=100, async_scheduling=True, **options)
+    large, small = list(range(1, 502)), list(range(2000, 2010))
+    serve(engine, large)
+    serve(engine, small)
+    for step in range(30):
+        if step == 10:
+            request = engine.add("large", large)
+        engine.add(next(names), small)
+        engine.step()
+    assert request.is_finished()
+    assert "large" in [job.request_id for job in loads(engine)]
 
 
-def check_uncached(engine, lines, reason):
-    engine.add("a", PROMPT)
-    engine.add("b", PROMPT)
-    run(engine)
-    assert not engine.host.cache.index.entries
-    assert ["runs uncached" in line and reason in line for line in lines()] == [True], lines()
-
-
-@pytest.mark.parametrize(
-    ("reason", "options"),
-    [
-        ("ChunkedLocalAttention group", {"layers": [FULL, Layer("chunked", window=16)]}),
-        ("--enable-prefix-caching", {"layers": [Layer("recurrent", 96)]}),
-        ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
-        ("start the server with --chunk-size 12", {"layers": [Layer(block_tokens=12)]}),
-    ],
-)
-def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines, reason, options):
-    check_uncached(start(host, **options), lines, reason)
-
-
-@pytest.mark.parametrize(
-    ("reason", "layers", "sections"),
-    [
-        ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
-        ("speculative decoding", [STATE], {"speculative_config": SimpleNamespace(method="ngram")}),
-        ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
-        ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
-        ("context parallelism", [FULL], {"parallel_config": {"prefill_context_parallel_size": 2}}),
-    ],
-)
-def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
-    engine = start(host, layers, prefix_caching=True)
-    connector = engine.scheduler.connector
-    connector._scheduler, connector._vllm_config = None, configs.changed(engine.config, **sections)
-    connector.bind_kv_cache_manager(engine.scheduler.kv_cache_manager)
-    check_uncached(engine, lines, reason)
-
-
-def test_a_group_that_vllm_keeps_from_connectors_gets_one_line(host, lines, monkeypatch):
-    monkeypatch.setattr(configs.specs.KVCacheConfig, "prefix_cacheable_group_ids", ())
-    check_uncached(start(host), lines, "does not let a connector restore")
-
-
-def test_tensors_that_are_not_paged_get_one_line(host, lines):
-    engine = start(host, tensor_ranks=2)
-    engine.workers[1].register_kv_caches({"layers.0": torch.zeros(2, 300, 4)})
-    check_uncached(engine, lines, "layers.0 is not paged")
-
-
-def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
-    boots = iter("ab")
-    monkeypatch.setattr(worker, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
-    check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
-
-
-def test_a_rank_that_does_not_report_gets_one_line(host, lines):
-    config = configs.make_config(tensor_ranks=2)
-    check_uncached(Engine(host, config, [{"layers.0": FULL}]), lines, "only 1 of its 2 ranks")
-
-
-def test_requests_are_served_even_if_no_worker_ever_reports(host):
-    engine = start(host)
-    engine.workers[0].build_connector_worker_meta = lambda: None
-    assert (serve(engine), cached_tokens(host)) == (0, 0)
-
-
-@pytest.mark.skipif(configs.IS_0_32, reason="0.32 sees the state of every stage")
-def test_recurrent_state_that_only_a_later_stage_has_gets_one_line(host, lines):
-    config = configs.make_config(pipeline_ranks=2, prefix_caching=True)
-    engine = Engine(host, config, [{"layers.0": FULL}, {"layers.1": STATE}])
-    serve(engine)
-    assert not host.cache.index.entries
-    assert ["the first stage lacks" in line for line in lines()] == [True]
+def test_a_rank_that_skips_wait_for_save_still_stores_while_the_engine_is_busy(host):
+    engine = start(host, pipeline_ranks=2)
+    engine.workers[0].wait_for_save = lambda: None  # as 0.32's V1 runner does with speculation
+    engine.add("long", PROMPT, 50)
+    run(engine, lambda: cached_tokens(host) == 32)
+    assert engine.scheduler.has_unfinished_requests()

@@ -1,0 +1,111 @@
+"""What cannot be cached safely is still served, with one line that says why."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
+import torch
+from vllm.config import PoolerConfig
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+
+from kvshm.connector.vllm import worker
+from tests.simulation.configs import Layer
+from tests.simulation.engine import Engine
+from tests.simulation.serving import (
+    FULL,
+    PROMPT,
+    STATE,
+    cached_tokens,
+    run,
+    serve,
+    start,
+)
+
+_LAUNCHED_APART = {"distributed_executor_backend": "external_launcher", "world_size": 2}
+_MEAN_POOLING = {"pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
+
+
+def check_uncached(engine, lines, reason):
+    engine.add("a", PROMPT)
+    engine.add("b", PROMPT)
+    run(engine)
+    assert not engine.host.cache.index.entries
+    assert ["runs uncached" in line and reason in line for line in lines()] == [True], lines()
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("ChunkedLocalAttention group", {"layers": [FULL, Layer("chunked", window=16)]}),
+        ("--enable-prefix-caching", {"layers": [Layer("recurrent", 96)]}),
+        ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
+        ("start the server with --chunk-size 12", {"layers": [Layer(block_tokens=12)]}),
+    ],
+)
+def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines, reason, options):
+    check_uncached(start(host, **options), lines, reason)
+
+
+@pytest.mark.parametrize(
+    ("reason", "layers", "sections"),
+    [
+        ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
+        ("speculative decoding", [STATE], {"speculative_config": SimpleNamespace(method="ngram")}),
+        ("pooling needs every token", [FULL], {"model_config": _MEAN_POOLING}),
+        ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
+        ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
+        ("context parallelism", [FULL], {"parallel_config": {"prefill_context_parallel_size": 2}}),
+    ],
+)
+def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
+    engine = start(host, layers, prefix_caching=True)
+    connector = engine.scheduler.connector
+    connector._scheduler, connector._vllm_config = None, configs.changed(engine.config, **sections)
+    connector.bind_kv_cache_manager(engine.scheduler.kv_cache_manager)
+    check_uncached(engine, lines, reason)
+
+
+def test_a_group_that_vllm_keeps_from_connectors_gets_one_line(host, lines, monkeypatch):
+    monkeypatch.setattr(configs.specs.KVCacheConfig, "prefix_cacheable_group_ids", ())
+    check_uncached(start(host), lines, "does not let a connector restore")
+
+
+def test_a_prompt_that_attends_to_its_own_future_gets_one_line(host, lines):
+    layer = PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention)
+    vars(layer)["attn_backend"] = object
+    sections = {"compilation_config": {"static_forward_context": {"layers.0": layer}}}
+    check_uncached(start(host, sections=sections), lines, "no causal KV")
+
+
+def test_tensors_that_are_not_paged_get_one_line(host, lines):
+    engine = start(host, tensor_ranks=2)
+    engine.workers[1].register_kv_caches({"layers.0": torch.zeros(2, 300, 4)})
+    check_uncached(engine, lines, "layers.0 is not paged")
+
+
+def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
+    boots = iter("ab")
+    monkeypatch.setattr(worker, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
+    check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
+
+
+def test_a_rank_that_does_not_report_gets_one_line(host, lines):
+    config = configs.make_config(tensor_ranks=2)
+    check_uncached(Engine(host, config, [{"layers.0": FULL}]), lines, "only 1 of its 2 ranks")
+
+
+def test_requests_are_served_even_if_no_worker_ever_reports(host):
+    engine = start(host)
+    engine.workers[0].build_connector_worker_meta = lambda: None
+    assert (serve(engine), cached_tokens(host)) == (0, 0)
+
+
+@pytest.mark.skipif(configs.IS_0_32, reason="0.32 sees the state of every stage")
+def test_recurrent_state_that_only_a_later_stage_has_gets_one_line(host, lines):
+    config = configs.make_config(pipeline_ranks=2, prefix_caching=True)
+    engine = Engine(host, config, [{"layers.0": FULL}, {"layers.1": STATE}])
+    serve(engine)
+    assert not host.cache.index.entries
+    assert ["the first stage lacks" in line for line in lines()] == [True]

@@ -41,11 +41,17 @@ class _Registration:
     transfers: Transfers
     tensors: tensors.PagedTensors
     namespace: m.Namespace
+    addresses: list[tuple["torch.Tensor", int]]
 
     def keys(self, tokens: "Integers") -> bytes:
         return chunk_keys(as_integers(tokens, "tokens"), self.namespace.chunk_tokens)
 
     def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
+        if any(layer.data_ptr() != address for layer, address in self.addresses):
+            raise Error(
+                "a registered tensor's memory has moved, as it does on share_memory_, resize_ or "
+                "being sent to another process; call register again"
+            )
         chunks = len(keys) // m.KEY_BYTES
         needed = chunks * self.namespace.groups[0].entry_blocks
         ids = as_integers(block_ids, "block_ids")[:needed]
@@ -88,7 +94,9 @@ class Client:
         self, kv: "Sequence[torch.Tensor] | Mapping[Any, torch.Tensor]", block_size: int = 16
     ) -> None:
         """Name the tensors that hold KV, with the block as dimension 0. Replaces earlier ones."""
-        paged = _describe(kv)
+        layers = _layers(kv)
+        paged = tensors.describe([[(layer, 1) for layer in layers]], layers[0].shape[0])
+        addresses = [(layer, layer.data_ptr()) for layer in layers]
         names = [str(name) for name in kv] if isinstance(kv, Mapping) else []
         block_size = _whole_number(block_size, "block_size", least=1)
         register = m.Register(attach.label(self._name), secrets.token_hex(8))
@@ -106,10 +114,13 @@ class Client:
             except Error:
                 link.close()
                 raise
-            replaced = self._registration
-            self._registration = _Registration(link, Transfers(link, paged), paged, namespace)
+            own = _Registration(link, Transfers(link, paged), paged, namespace, addresses)
+            replaced, self._registration = self._registration, own
         if replaced:
             replaced.close()
+        if self._closed:  # meanwhile, by another thread, which does not wait for the lock
+            own.close()
+            self._check_open()
 
     def store(
         self, tokens: "Integers", block_ids: "Integers", prompt_len: int | None = None
@@ -172,7 +183,8 @@ class Client:
 
     def close(self) -> None:
         """Finish the queued transfers and disconnect."""
-        own, self._registration, self._closed = self._registration, None, True
+        self._closed = True
+        own, self._registration = self._registration, None
         if own:
             own.close()
 
@@ -211,17 +223,25 @@ def connect(
     return Client(url, namespace, transport, save_decode_cache)
 
 
-def _describe(kv: Any) -> tensors.PagedTensors:
+def _layers(kv: Any) -> list["torch.Tensor"]:
     layers = [kv] if hasattr(kv, "data_ptr") else kv.values() if isinstance(kv, Mapping) else kv
     layers = list(layers) if isinstance(layers, Iterable) else []
-    if not layers or not all(hasattr(layer, "data_ptr") and layer.shape for layer in layers):
+    if not layers or not all(map(_has_strided_blocks, layers)):
         raise Error(
-            "kv must be a list or dict of torch tensors, each with the block as dimension 0"
+            "kv must be a list or dict of torch tensors, each dense, with the block as dimension 0"
         )
     counts = sorted({layer.shape[0] for layer in layers})
     if len(counts) > 1:
         raise Error(f"the tensors have {counts} blocks; dimension 0 must be the block in all")
-    return tensors.describe([[(layer, 1) for layer in layers]], counts[0])
+    return layers
+
+
+def _has_strided_blocks(layer: Any) -> bool:
+    try:
+        layer.data_ptr()
+        return bool(layer.shape and layer.stride())
+    except (AttributeError, RuntimeError):  # sparse and nested tensors raise
+        return False
 
 
 def _whole_number(value: Any, name: str, least: int) -> int:

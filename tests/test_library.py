@@ -1,13 +1,16 @@
 """The Python API."""
 
+import resource
+
 import numpy as np
 import pytest
 import torch
 
 import kvshm
+from kvshm.connector import attach
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
-from tests.support.servers import free_port
+from tests.support.servers import free_port, wait_until
 
 MAPPED = Route("mapped")
 
@@ -188,3 +191,45 @@ def test_two_chunk_sizes_churning_one_pool_keep_it_full_of_live_chunks(start_ser
         reachable = sum(client.lookup(t) // 16 * kv.block_bytes for client, kv, t in stored)
     assert reachable == status["used_bytes"]
     assert status["evicted_chunks_total"] > 500
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda t: t.resize_(4096, 16, 8)])
+def test_a_tensor_that_has_moved_is_refused_until_it_is_registered_again(server, move):
+    kv, tokens = [torch.ones(32, 16, 8), torch.ones(32, 16, 8)], list(range(256))
+    with kvshm.connect(server.url) as client:
+        client.register(kv)
+        move(kv[1])
+        for call in client.store, client.retrieve:
+            with pytest.raises(kvshm.Error, match="call register again"):
+                call(tokens, range(16))
+        client.register([layer[:32] for layer in kv])
+        assert client.store(tokens, range(16)).result(20) == 256
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|Sparse)")
+def test_a_tensor_without_strides_is_refused(server):
+    dense = torch.ones(32, 16)
+    odd = dense.to_sparse(), dense.to_sparse_csr(), torch.nested.nested_tensor([dense, dense[1:]])
+    with kvshm.connect(server.url) as client:
+        for tensor in odd:
+            with pytest.raises(kvshm.Error, match="each dense"):
+                client.register([tensor])
+
+
+def test_closing_during_a_registration_leaves_no_session(server, monkeypatch):
+    client, check = kvshm.connect(server.url), attach.check_chunk_size
+    monkeypatch.setattr(attach, "check_chunk_size", lambda *a: (client.close(), check(*a)))
+    with pytest.raises(kvshm.Error, match="closed"):
+        client.register([torch.ones(32, 16)])
+    wait_until(lambda: not server.status()["clients"])
+
+
+def test_a_client_without_descriptors_is_not_told_to_start_a_server(server):
+    kvshm.connect(server.url).close()  # so that its imports are done
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(kvshm.Error, match="raise ulimit -n"):
+            kvshm.connect(f"tcp://127.0.0.1:{server.port}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -12,6 +12,10 @@ from kvshm.transport.address import Address
 from kvshm.transport.messages import Body, Reply
 
 
+def no_socket(cause: str | None) -> Error:
+    return Error(f"cannot open a socket ({cause}); close some clients, or raise ulimit -n")
+
+
 class Channel:
     def __init__(self, address: Address, epoch: int = 0, secret: bytes = b"", session: int = 0):
         self._credentials = epoch, secret, session
@@ -19,9 +23,7 @@ class Channel:
         try:
             self._socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
         except zmq.ZMQError as error:
-            raise Error(
-                f"cannot open a socket ({error.strerror}); close some clients, or raise ulimit -n"
-            ) from None
+            raise no_socket(error.strerror) from None
         self._socket.linger = 0
         self._socket.ipv6 = address.is_ipv6
         self._socket.connect(address.url)

@@ -5,6 +5,7 @@ its lock goes, and the server then drops all that the session held, just as if t
 """
 
 import contextlib
+import errno
 import math
 import os
 import socket
@@ -17,7 +18,7 @@ from kvshm.shm_layout import key
 from kvshm.shm_layout.errors import Error
 from kvshm.transport import messages
 from kvshm.transport.address import Address
-from kvshm.transport.channel import Channel
+from kvshm.transport.channel import Channel, no_socket
 from kvshm.transport.messages import Answer, Body, Refusal, Reply, Welcome
 
 A = TypeVar("A", bound=Answer)
@@ -236,7 +237,9 @@ def _find_listener(address: Address) -> Address:
             socket.create_connection(candidate, HELLO_TIMEOUT_S).close()
         except TimeoutError:  # a server that has been stopped for long has a full backlog
             raise _mute(candidate) from None
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise no_socket(error.strerror) from None
             continue
         return candidate
     raise Absent(f"no server at {address.url}; {_start_advice(address)}")

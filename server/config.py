@@ -7,6 +7,7 @@ from kvshm.transport.address import DEFAULT_PORT, Address
 from kvshm.transport.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
 
 MIN_POOL_BYTES = 32 << 20
+_NO_GID = (1 << 32) - 1
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Config:
             return None
         name = self.shm_group.strip()
         try:
-            return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+            return (
+                int(name) if name.isdecimal() and int(name) < _NO_GID else grp.getgrnam(name).gr_gid
+            )
         except KeyError:
             raise Error(
                 f"there is no group {name!r}; give --shm-group a name or a number"

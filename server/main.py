@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -30,6 +31,9 @@ log = logging.getLogger(__name__)
 def run(config: Config, on_ready: Callable[[Address], None] = lambda address: None) -> None:
     gid = config.gid
     copy_mode()  # a mistyped setting is better found now than at the first GPU worker
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each client takes several descriptors
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup

@@ -77,7 +77,10 @@ class Key:
 
 def unlink_epoch(epoch: int) -> None:
     """Remove every name of an epoch; the key goes last, as it is how leftovers are found."""
-    paths = segment.DIRECTORY.glob("*" + segment.name_of(epoch, "*"))
+    try:
+        paths = list(segment.DIRECTORY.glob("*" + segment.name_of(epoch, "*")))
+    except OSError:  # no descriptor is left to list them with
+        paths = [segment.DIRECTORY / segment.name_of(epoch, part) for part in ("l1", "key")]
     for path in sorted(paths, key=lambda path: path.name.endswith("-key")):
         path.unlink(missing_ok=True)
 

@@ -50,6 +50,11 @@ def create(name: str, kind: Kind, epoch: int, payload_bytes: int, gid: int | Non
     except OSError as error:
         os.close(fd)
         unlink(name)
+        if gid is not None and isinstance(error, PermissionError):
+            raise Error(
+                f"this user may not share memory with group {gid}; join that group, "
+                "or give --shm-group one of yours"
+            ) from error
         raise _cannot_create(error) from error
     return fd
 

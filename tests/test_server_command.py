@@ -1,6 +1,7 @@
 """`kvshm server`, as people run it."""
 
 import re
+import resource
 import signal
 import socket
 
@@ -11,14 +12,7 @@ from kvshm._cli import lmcache_flags
 from kvshm.shm_layout import segment
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
-from tests.support.servers import run_kvshm, wait_until
-
-SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
-
-
-def assert_refused(result, pattern):
-    assert result.returncode != 0
-    assert re.fullmatch(f"(.* INFO .*\n)*kvshm: .*{pattern}.*\n", result.stderr), result.stderr
+from tests.support.servers import SMALL, assert_refused, run_kvshm, wait_until
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -56,6 +50,8 @@ def test_each_store_and_retrieve_is_one_log_line_in_which_names_stay_text(server
         (["--eviction-policy", "ARC"], "use --eviction-policy LRU"),
         (["--eviction-trigger-watermark", 80], "up to 1.0"),
         (["--shm-group", "no such group"], "no group"),
+        (["--shm-group", 99999999999], "no group"),
+        (["--http-host", "localhost:1", "--http-port", 2], "--http-port 2; give only one"),
         (["--port", 70000], "not a port"),
         (["--l2-adapter", '{"type": "fs"}'], "use --l2 file:///"),
         (["--l1-size", 3], r"did you mean --l1-size-gb\?"),
@@ -70,6 +66,19 @@ def test_a_port_in_use_is_named(flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_refused(run_kvshm(*SMALL, flag, port), f"{port}.*in use.*another {flag}")
+
+
+def test_an_l2_setting_without_l2_gets_a_line(start_server):
+    assert "--l2-deadline-s has no effect" in start_server("--l2-deadline-s", 2).log
+
+
+def test_the_server_takes_all_descriptors_and_cleans_up_with_none_left(start_server):
+    server = start_server(launcher=["sh", "-c", 'ulimit -Sn 64; ulimit -Hn 256; exec "$@"', "-"])
+    assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (256, 256)
+    wait_until(lambda: server.status()["ready_bytes"] == 64 << 20)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, 256))
+    server.stop()
+    assert server.shm_names() == []
 
 
 def test_lmcaches_command_runs_and_each_needless_flag_gets_its_line(start_server):

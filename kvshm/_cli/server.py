@@ -10,6 +10,8 @@ from kvshm.transport.address import DEFAULT_PORT, Address
 
 log = logging.getLogger(__name__)
 
+_HTTP_PORT = 8080
+
 
 class Command(TyperCommand):
     """Hands the options that it does not know to `server`, which knows LMCache's."""
@@ -27,7 +29,9 @@ def server(
     eviction_policy: Annotated[str, Option(help="Only LRU.")] = "LRU",
     eviction_trigger_watermark: Annotated[float, Option(help="The share of L1 to use.")] = 1.0,
     http_host: Annotated[str, Option(help="Where to serve HTTP.")] = "127.0.0.1",
-    http_port: Annotated[int, Option(help="For health, status and metrics; 0 is off.")] = 8080,
+    http_port: Annotated[
+        int, Option(help="For health, status and metrics; 0 is off.")
+    ] = _HTTP_PORT,
     shm_group: Annotated[str | None, Option(help="Let this group's users connect.")] = None,
     l2: Annotated[
         str | None, Option(help="A second tier: file:///DIR or s3://BUCKET/PREFIX.")
@@ -45,18 +49,26 @@ def server(
         log.warning("%s", notice)
     if eviction_policy.strip().upper() != "LRU":
         raise Error(f"kvshm has no {eviction_policy!r} eviction; use --eviction-policy LRU")
-    address = Address.parse(host, port)
-    if port not in (DEFAULT_PORT, address.port):
-        raise Error(f"--host names port {address.port} and --port {port}; give only one")
+    if l2 is None and l2_deadline_s != Config.l2_deadline_s:
+        log.warning("--l2-deadline-s has no effect without --l2")
     config = Config(
         l1_size_gb,
-        address,
+        _address("--", host, port, DEFAULT_PORT),
         chunk_size,
         eviction_trigger_watermark,
         shm_group,
-        http_address=Address.parse(http_host, http_port) if http_port else None,
+        http_address=_address("--http-", http_host, http_port, _HTTP_PORT) if http_port else None,
         l2_url=l2,
         l2_size_gb=l2_size_gb,
         l2_deadline_s=l2_deadline_s,
     )
     run(config)
+
+
+def _address(prefix: str, host: str, port: int, default_port: int) -> Address:
+    address = Address.parse(host, port)
+    if port not in (default_port, address.port):
+        raise Error(
+            f"{prefix}host names port {address.port} and {prefix}port {port}; give only one"
+        )
+    return address

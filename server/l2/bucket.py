@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 from obstore import exceptions
@@ -30,10 +31,9 @@ class Bucket:
     def __init__(self, bucket: str, prefix: str) -> None:
         self._seen_at: OrderedDict[str, float] = OrderedDict()
         self._lock = threading.Lock()
-        endpoint = next(
-            filter(None, (os.getenv(name, "").strip() for name in _ENDPOINT_VARIABLES)), ""
-        )
-        if endpoint and not re.fullmatch(r"https?://[^/\s]+(/\S*)?", endpoint):
+        _clean_variables()
+        endpoint = next(filter(None, map(os.getenv, _ENDPOINT_VARIABLES)), "")
+        if endpoint and not _is_url(endpoint):
             raise Error("AWS_ENDPOINT_URL is not a URL; write it like https://HOST:PORT")
         config: Any = {"endpoint": endpoint} if endpoint else {}
         try:
@@ -106,6 +106,22 @@ class Bucket:
     def _forget(self, name: str) -> None:
         with self._lock:
             self._seen_at.pop(name, None)
+
+
+def _clean_variables() -> None:
+    """A file of secrets often leaves a line end on a value, and obstore panics on those."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        os.environ[name] = os.environ[name].strip()
+        if not os.environ[name].isprintable():
+            raise Error(f"{name} has a line break or a control character in it; set it again")
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return bool(re.fullmatch(r"https?://\S+", text) and parts.hostname and parts.port != 0)
+    except ValueError:  # of the port
+        return False
 
 
 class _Download(io.RawIOBase):

@@ -78,7 +78,10 @@ class Tier:
 def open_backend(url: str, size_gb: float | None) -> Backend:
     url = url.strip()
     if match := re.fullmatch(r"(?i:file://(?:localhost)?)(/.*)|([/~].*|\.\.?/.*)", url):
-        root = Path(unquote(match[1]) if match[1] else match[2]).expanduser().absolute()
+        try:
+            root = Path(unquote(match[1]) if match[1] else match[2]).expanduser().absolute()
+        except RuntimeError:
+            raise Error(f"--l2 {url!r} names no user's home; write ~/DIRECTORY") from None
         bound = f"at most {size_gb:g} GiB" if size_gb else "no bound but the disk; see --l2-size-gb"
         directory = Directory(root, size_gb * (1 << 30) if size_gb else math.inf)
         log.info("L2 is the directory %r, with %s", str(root), bound)

@@ -7,6 +7,7 @@ bytes are reused only after it is dropped: a copy is right if the entry is still
 import collections
 import functools
 import itertools
+import logging
 import time
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -19,6 +20,8 @@ from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
 from kvshm.transport.messages import Namespace
+
+log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1 << 16  # new entries
 _MAX_QUEUED_ITEMS = 1 << 19  # with the prefix of each job
@@ -47,6 +50,7 @@ class Writer:
         self._backend, self._health, self._pool = backend, health, pool
         self._jobs: collections.deque[_Job] = collections.deque()
         self._queued_items = 0
+        self._warned_of_size = False
         self._in_order = Workers(1, "queue")
         self._workers = Workers(_THREADS, "write")
 
@@ -87,9 +91,15 @@ class Writer:
         """Return how many objects were written, and how many fresh entries L2 now has."""
         # A prefix longer than L2 would push out its own head.
         totals = itertools.accumulate(item.object.size_bytes for item in items)
-        items = items[: sum(total <= self._backend.capacity_bytes for total in totals)]
+        fitting = sum(total <= self._backend.capacity_bytes for total in totals)
+        if items and not fitting and not self._warned_of_size:
+            self._warned_of_size = True
+            size_bytes = items[0].object.size_bytes
+            log.warning("a chunk of %d bytes is larger than L2; raise --l2-size-gb", size_bytes)
+        items = items[:fitting]
         self._refresh(items)
-        unknown = [item for item in items if not self._backend.knows(item.object.name)]
+        # L2 did not supply a fresh entry, so someone may have deleted what it is known to have.
+        unknown = [it for it in items if it.fresh or not self._backend.knows(it.object.name)]
         outcomes = []
         for item in unknown if is_retry else ():  # the first real write finds out for all
             outcomes.append(self._write(item, is_retry))

@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import subprocess
 
 import pytest
 
@@ -14,7 +15,7 @@ from tests.faults import raw
 from tests.faults.engine import PROMPT_TOKENS, Engine
 from tests.faults.raw import GUARDED, Raw
 from tests.faults.sandbox import Sandbox, assert_one_message, private_shm, url_of, visit
-from tests.support.servers import KVSHM, run_kvshm
+from tests.support.servers import KVSHM, SMALL, run_kvshm
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
@@ -64,6 +65,14 @@ def test_shm_group_admits_its_members_and_nobody_else(tmp_path):
         member = host.run(*visit(url, "as:4321:4000", "mapped", "ring"))
         assert member.stdout == "mapped works\nring works\n", member.stderr
         assert_one_message(host.run(*visit(url, "as:4321:4321", "mapped")), "--shm-group")
+
+
+@as_root
+def test_a_server_outside_its_shm_group_is_told_to_join_it():
+    unprivileged = ["setpriv", "--bounding-set=-chown", "--inh-caps=-chown"]
+    command = [*unprivileged, *KVSHM, *map(str, SMALL), "--shm-group", "4000"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode and "join that group" in result.stderr
 
 
 def test_listening_on_every_address_works_and_grants_no_more(tmp_path):

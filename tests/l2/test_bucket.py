@@ -1,4 +1,5 @@
 import contextlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ from kvshm.server.l2.health import REST_S
 from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
-from tests.support.servers import free_port, wait_until
+from tests.support.servers import SMALL, assert_refused, free_port, run_kvshm, wait_until
 
 URL = "s3://bucket/some/prefix"
 PROMPT = tokens_of(0, 1024)
@@ -157,3 +158,28 @@ def test_writing_resumes_behind_a_head_that_the_bucket_has(start_server, endpoin
     time.sleep(REST_S)
     store(server, PROMPT)
     assert (len(endpoint.objects), server.status()["l2_healthy"]) == (4, True)
+
+
+def test_an_emptied_bucket_is_filled_again(start_server, endpoint):
+    server = start_server("--l2", URL, *PATIENT, env=endpoints.environment(endpoint.port))
+    store(server, PROMPT)
+    endpoint.objects.clear()
+    server.clear()
+    store(server, PROMPT)
+    assert len(endpoint.objects) == 4
+
+
+def test_variables_with_line_ends_work_like_clean_ones(start_server, endpoint):
+    typed = {name: f"{value}\r\n" for name, value in endpoints.environment(endpoint.port).items()}
+    server = start_server("--l2", URL, env=typed | {"NO_PROXY": "127.0.0.1"})
+    store(server, PROMPT)
+    assert len(endpoint.objects) == 4
+
+
+@pytest.mark.parametrize(
+    ("port", "secret", "cause"),
+    [("9OOO", "dummy", "not a URL"), (99999, "dummy", "not a URL"), (1, "dum\nmy", "line break")],
+)
+def test_a_mistyped_variable_is_refused_at_start(port, secret, cause):
+    env = os.environ | endpoints.environment(port, secret)
+    assert_refused(run_kvshm(*SMALL, "--l2", URL, env=env), cause)

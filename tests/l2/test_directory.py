@@ -14,11 +14,10 @@ from kvshm.transport.session import Session
 from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
-from tests.support.servers import run_kvshm, wait_until
+from tests.support.servers import SMALL, run_kvshm, wait_until
 
 OBJECT_BYTES = 4096 + 16 * PagedKV().block_bytes
 PROMPT = tokens_of(0, 1024)
-SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
 
 
 @pytest.fixture
@@ -146,6 +145,12 @@ def test_a_prefix_longer_than_l2_keeps_its_head(start):
     assert (load(server, PROMPT), server.status()["l2_dropped_chunks_total"]) == (512, 2)
 
 
+def test_an_l2_smaller_than_a_chunk_says_so_once(start):
+    server = start("--l2-size-gb", (OBJECT_BYTES - 100) / (1 << 30))
+    store(server, tokens_of(0, 512), tokens_of(1, 512))
+    assert server.log.count("larger than L2; raise --l2-size-gb") == 1
+
+
 def test_a_kill_in_mid_write_gives_right_bytes_or_a_miss(start, folder):
     server, kv = start(size_gb=1 / 4), PagedKV(layers=8, width=2048, blocks=16)  # 16 MiB a chunk
     contents = kv.contents(range(16))
@@ -243,6 +248,7 @@ def test_an_object_of_version_1_opens(start, folder):
         (["--l2", "file://relative/dir"], "must be file:///"),
         (["--l2", "s3://user:hunter2@bucket/prefix"], "must be file:///"),
         (["--l2", "file:///proc/kvshm"], "cannot write to the L2 directory '/proc/kvshm'"),
+        (["--l2", "~no-such-user/dir"], "write ~/DIRECTORY"),
         (["--l2", "s3://bucket", "--l2-size-gb", 1], "lifecycle rule"),
         (["--l2-size-gb", 1], "a directory in --l2"),
     ],

@@ -14,11 +14,17 @@ from kvshm.transport.address import Address
 from kvshm.transport.session import Session, ask_once
 
 KVSHM = [sys.executable, "-m", "kvshm"]
+SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
 
 
 def run_kvshm(*arguments, **options):
     command = [*KVSHM, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def assert_refused(result, pattern):
+    assert result.returncode != 0
+    assert re.fullmatch(f"(.* INFO .*\n)*kvshm: .*{pattern}.*\n", result.stderr), result.stderr
 
 
 def wait_until(condition, timeout_s=20):

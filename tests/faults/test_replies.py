@@ -55,7 +55,7 @@ def test_every_request_ends(server, start_client, route, fault, subject):
     server.run(traps.arm, "got" if fault == "raise" else "answering", subject, fault)
 
     outcomes = use_until_sprung(server, child, subject)
-    if fault in ("delay", "duplicate"):
+    if fault in ("delay", "duplicate") or (fault, subject) == ("drop", "Hello"):  # it is repeated
         assert outcomes[:4] == [None, PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS]
     elif subject not in ("Heartbeat", "Unregister"):
         assert any(isinstance(outcome, kvshm.Error) or outcome == 0 for outcome in outcomes)

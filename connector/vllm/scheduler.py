@@ -23,6 +23,7 @@ from kvshm.connector.vllm.identity import Adapters, digest
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Shard, StoreJob
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.settings import RequestOptions, Settings
+from kvshm.connector.vllm.streams import Streams
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import Lookup, Namespace, Retrieve, Store
 from kvshm.transport.plan import Direction
@@ -61,6 +62,7 @@ class SchedulerSide:
         self._lookups = Lookups(link)
         self._holds = Holds(pool, model.ranks)
         self._adapters = Adapters(config)
+        self._streams = Streams()
         self._tracked: dict[str, _Tracked] = {}
         self._loads: list[LoadJob] = []
         self._shards: list[Shard] | None = None  # empty if they cannot be cached
@@ -73,6 +75,7 @@ class SchedulerSide:
         self._may_store = config.kv_transfer_config.kv_role != "kv_consumer"
 
     def on_new_request(self, request: Any) -> None:
+        self._streams.arrived(request)
         if tracked := self._track(request):
             self._tracked[request.request_id] = tracked
             if tracked.may_load and (blocks := self._follow_namespace(tracked)):
@@ -82,7 +85,7 @@ class SchedulerSide:
         self, request: Any, local_tokens: int
     ) -> tuple[int | None, bool]:
         if not (tracked := self._tracked.get(request.request_id)):
-            return _MISS
+            return _ASK_AGAIN if self._streams.must_wait(request.request_id) else _MISS
         tracked.spans_reset, tracked.offer = False, None  # it starts from nothing
         if self._awaits_first_answer(tracked) and local_tokens < tracked.asked_tokens:
             return _ASK_AGAIN  # the short way: with a slow server, every waiting request comes here
@@ -95,6 +98,8 @@ class SchedulerSide:
         if (chunks := self._found_chunks(tracked, blocks)) is None:
             return _ASK_AGAIN
         if (tokens := chunks * blocks.chunk_tokens - local_tokens) <= 0:
+            return _MISS
+        if not self._streams.allow_loads():
             return _MISS
         # Once a hit waits for room, later ones wait behind it, or small ones could starve it.
         if self._without_room is _ASK_AGAIN or not self._has_room_to_load(tokens):
@@ -114,6 +119,7 @@ class SchedulerSide:
         planned = self._plan_load(tracked, blocks.blocks, external_tokens) if tracked else None
         retrieve, block_ids = planned or (None, [])
         number = self._holds.take(Direction.LOAD, block_ids)
+        self._streams.loading(request.request_id)
         self._loads.append(LoadJob(number, request.request_id, retrieve, block_ids))
 
     def build_connector_meta(self, output: Any) -> Jobs:
@@ -122,6 +128,7 @@ class SchedulerSide:
         self._loads, self._without_room = [], None
         self._steps += 1
         self._lookups.end_step()
+        self._streams.scheduled(output.num_scheduled_tokens)
         state = output.kv_connector_block_state
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._tracked.get(request_id)
@@ -146,6 +153,7 @@ class SchedulerSide:
 
     def request_finished(self, request: Any) -> None:
         self._tracked.pop(request.request_id, None)
+        self._streams.finished(request.request_id)
 
     def has_jobs(self) -> bool:
         return len(self._holds) > 0

@@ -8,6 +8,7 @@ import vllm
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.request import RequestStatus
 
 from kvshm.connector.link import STALL_S
 from kvshm.connector.lookups import PATIENCE_S
@@ -310,3 +311,22 @@ def test_a_rank_that_skips_wait_for_save_still_stores_while_the_engine_is_busy(h
     engine.add("long", PROMPT, 50)
     run(engine, lambda: cached_tokens(host) == 32)
     assert engine.scheduler.has_unfinished_requests()
+
+
+def test_a_stream_and_a_load_never_hold_blocks_at_once(host):
+    engine = start(host)
+    serve(engine)
+    host.lanes[-1].stuck = host.lanes[-2].stuck = True
+    hit = engine.add("hit", PROMPT)
+    run(engine, lambda: loads(engine))
+    stream = engine.add("stream", [7] * 9, resumable=True)
+    for _ in range(5):
+        engine.step()
+    assert stream.num_computed_tokens == 0
+    host.lanes[-1].stuck = host.lanes[-2].stuck = False
+    run(engine, lambda: hit.is_finished() and stream.num_computed_tokens)
+    later = engine.add("later", PROMPT)
+    run(engine, later.is_finished)
+    assert [job.request_id for job in loads(engine)] == ["hit"]
+    engine.scheduler.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    assert serve(engine) == 32

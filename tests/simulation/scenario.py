@@ -110,7 +110,10 @@ class Scenario:
             config.speculative_config = configs.ngram() if speculates else None
             config.cache_config.prefix_match_unit = 2 if fine_hashes else None
             config.cache_config.prefix_cache_retention_interval = rng.choice([0, None])
-            engine = Engine(self.host, config, by_rank, rng.choice([2, 8, 20, 100]))
+            spare_blocks = rng.choice([2, 8, 20, 100])
+            if recurrent and piped:  # else vLLM alone can preempt for ever: a state for each step
+                spare_blocks = max(spare_blocks, ranks * kinds.count("recurrent") + 1)
+            engine = Engine(self.host, config, by_rank, spare_blocks)
             engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
             self._fail_some_allocations(engine.scheduler.kv_cache_manager)
             self.engines.append(engine)

@@ -20,6 +20,19 @@ create() {
   [ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
 }
 
+# conda-forge's Prometheus lacks it. Debian's package is unpacked, which needs no root.
+link_promtool() {
+  local found
+  if ! found=$(command -v promtool); then
+    mkdir -p "$1/debian"
+    (cd "$1/debian" && { apt-get download promtool 2>/dev/null || apt-get download prometheus; } &&
+      dpkg-deb -x ./*.deb .) ||
+      { echo "cannot fetch promtool; run apt-get update, or put promtool on PATH" >&2; exit 1; }
+    found=$1/debian/usr/bin/promtool
+  fi
+  ln -sf "$found" "$1/bin/promtool"
+}
+
 case $what in
 base)
   create
@@ -52,9 +65,10 @@ extras)
   ;;
 tools)
   command -v micromamba >/dev/null ||
-    { echo "the long tests take SeaweedFS and promtool from conda-forge; install micromamba" >&2; exit 1; }
+    { echo "the long tests take SeaweedFS from conda-forge; install micromamba" >&2; exit 1; }
   step "Installing SeaweedFS, promtool and atheris"
-  micromamba create -qy -p "$PWD/$venv/extras/tools" --override-channels -c conda-forge seaweedfs prometheus
+  micromamba create -qy -p "$PWD/$venv/extras/tools" --override-channels -c conda-forge seaweedfs
+  link_promtool "$PWD/$venv/extras/tools"
   pip install -q --upgrade --no-deps --target "$venv/extras/atheris" atheris==3.0.0 ||
     echo "atheris has no wheel for this machine, so its test will be skipped"
   ;;

@@ -107,6 +107,7 @@ struct plan {
     const int64_t *destinations, *sources, *sizes;
     size_t count;
     _Atomic int64_t claimed_bytes;
+    cpu_set_t cores; /* the caller's; empty if they are not known */
 };
 
 /* Threads claim shares of the byte stream, so one that is descheduled holds up only its share. */
@@ -135,6 +136,21 @@ static void *work(void *argument) {
     return NULL;
 }
 
+static void *help(void *argument) {
+    struct plan *plan = argument;
+    if (CPU_COUNT(&plan->cores)) sched_setaffinity(0, sizeof plan->cores, &plan->cores);
+    return work(plan);
+}
+
+/* A new thread may be put on its parent's core, and left there for milliseconds. */
+static void start_elsewhere(pthread_attr_t *attributes, struct plan *plan) {
+    int own = sched_getcpu();
+    if (own < 0 || sched_getaffinity(0, sizeof plan->cores, &plan->cores)) return;
+    cpu_set_t others = plan->cores;
+    CPU_CLR(own, &others);
+    if (CPU_COUNT(&others)) pthread_attr_setaffinity_np(attributes, sizeof others, &others);
+}
+
 static void run(struct plan *plan, int max_threads) {
     int64_t total_bytes = 0;
     for (size_t piece = 0; piece < plan->count; piece++) total_bytes += plan->sizes[piece];
@@ -142,9 +158,14 @@ static void run(struct plan *plan, int max_threads) {
     int threads = wanted < max_threads ? (int)wanted : max_threads;
     pthread_t helpers[MAX_THREADS];
     int started = 0;
-    while (started + 1 < threads && started < MAX_THREADS &&
-           pthread_create(&helpers[started], NULL, work, plan) == 0)
-        started++;
+    pthread_attr_t attributes;
+    if (threads > 1 && pthread_attr_init(&attributes) == 0) {
+        start_elsewhere(&attributes, plan);
+        while (started + 1 < threads && started < MAX_THREADS &&
+               pthread_create(&helpers[started], &attributes, help, plan) == 0)
+            started++;
+        pthread_attr_destroy(&attributes);
+    }
     work(plan);
     while (started) pthread_join(helpers[--started], NULL);
 }
@@ -159,7 +180,7 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
                 sizes.len % sizeof(int64_t) == 0;
     if (valid) {
         struct plan plan = {destinations.buf, sources.buf, sizes.buf,
-                            sizes.len / sizeof(int64_t), 0};
+                            .count = sizes.len / sizeof(int64_t)};
         Py_BEGIN_ALLOW_THREADS
         run(&plan, max_threads);
         Py_END_ALLOW_THREADS

@@ -11,6 +11,7 @@ from kvshm.transport.session import Session
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
 PATIENCE_S = 0.3  # after which an unanswered lookup is a miss
+_BEHIND_BUDGET_S = 0.00025  # after a step that waited in vain
 _FRESH_BUDGET_S = 0.9 * STEP_BUDGET_S
 _POLL_S = 0.00005
 _MAX_PENDING = 512  # under ZMQ's own queue limit
@@ -31,6 +32,7 @@ class Lookups:
         self._channel: Channel | None = None
         self._pending: dict[int, Answer] = {}  # oldest first
         self._step_deadline: float | None = None
+        self._budget_s = STEP_BUDGET_S
 
     def send(self, lookup: Lookup) -> Answer | None:
         """None if too many are unanswered for now. With the server down, the answer is a miss."""
@@ -62,15 +64,16 @@ class Lookups:
 
     def has_budget(self) -> bool:
         if self._step_deadline is None:
-            self._step_deadline = time.monotonic() + STEP_BUDGET_S
+            self._step_deadline = time.monotonic() + self._budget_s
         elif self._step_deadline and time.monotonic() >= self._step_deadline:
             self._step_deadline = 0.0  # spent
         return bool(self._step_deadline)
 
     def end_step(self) -> None:
-        self._step_deadline = None
+        spent, self._step_deadline = self._step_deadline == 0, None
         if self._pending:
             self._collect()
+        self._budget_s = _BEHIND_BUDGET_S if spent and self._pending else STEP_BUDGET_S
 
     def close(self) -> None:
         for answer in self._pending.values():

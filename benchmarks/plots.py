@@ -106,6 +106,8 @@ def _transfer_size(figure, result):
 
 def _piece_size(figure, result):
     _rates(figure, result["by_piece_kib"], "KiB in a piece")
+    for axes in figure.axes:
+        axes.tick_params("x", labelrotation=45)
     return "Throughput by piece size"
 
 

@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import importlib.util
+import logging
 import tempfile
 import time
 from pathlib import Path
@@ -131,6 +132,7 @@ def main():
     rounds, prompt_tokens = (1, 2048) if parser.parse_args().quick else (5, PROMPT_TOKENS)
     if not importlib.util.find_spec("vllm"):
         parser.exit(parts.SKIPPED_STATUS, "it needs vLLM; run `make .venv/.vllm`\n")
+    logging.getLogger("vllm").setLevel(logging.ERROR)  # its notices would enter the report
     samples = measure(rounds, prompt_tokens)
     if not samples[_ALL_WAITING]:
         raise SystemExit("the lookups expired before the first step; run it on a quiet machine")

@@ -1,12 +1,15 @@
 """The real `kvshm` command, as a black box."""
 
+import contextlib
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from kvshm.shm_layout import key, segment
 from kvshm.transport import messages
@@ -36,8 +39,12 @@ def wait_until(condition, timeout_s=20):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Not one that the kernel hands out: an engine would sometimes get it while it lies idle."""
+    handed_out_from = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    while True:
+        port = 10_000 + secrets.randbelow(max(handed_out_from - 10_000, 1000))
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class ServerProcess:
@@ -47,12 +54,13 @@ class ServerProcess:
         *flags,
         size_gb=1 / 16,
         chunk_size=256,
-        port=0,
+        port=None,
         env=None,
         host="localhost",
         launcher=(),
     ):
-        self.log_path, self.port, self._host = log_path, port, host
+        self.log_path, self._host = log_path, host
+        self.port = free_port() if port is None else port
         self._env = os.environ | (env or {})
         self._flags = [
             "--l1-size-gb",

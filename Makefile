@@ -4,6 +4,9 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 ENGINE := $(if $(GPU),.venv-gpu/.vllm,.venv/.vllm)
 ENGINE_BIN := $(dir $(ENGINE))bin
 
+# Installs compile nothing ahead, which saves minutes, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-quick test-cuda test-full lint demo bench
 .NOTPARALLEL:
 

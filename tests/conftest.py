@@ -17,6 +17,9 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
 )
 
+# The install compiles nothing ahead, and each of hundreds of processes would compile it all anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

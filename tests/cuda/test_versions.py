@@ -61,6 +61,7 @@ def test_the_server_copies_in_batches_where_it_can(start_server, binding, versio
         assert str(OLD_BINDING) in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
+@pytest.mark.full
 def test_a_worker_on_the_oldest_of_everything_keeps_its_bytes_and_its_order():
     # With this setting the binding reads stream 0 as another stream than torch does.
     more = {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}

@@ -11,6 +11,8 @@ from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.servers import SMALL, assert_refused, free_port, run_kvshm, wait_until
 
+pytestmark = pytest.mark.full
+
 URL = "s3://bucket/some/prefix"
 PROMPT = tokens_of(0, 1024)
 
@@ -27,7 +29,6 @@ def assert_one_clean_warning(server, cause):
     assert not any(text in server.log for text in (endpoints.KEY_ID, "dummy", "Signature"))
 
 
-@pytest.mark.full
 def test_a_real_bucket_outlives_its_server_and_serves_another(start_server, tmp_path):
     with endpoints.seaweedfs(tmp_path, "bucket") as port:
         one, two = (

@@ -1,5 +1,6 @@
 """Runs the `check_*` files once on each vLLM release. A process can import only one release."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,29 +12,39 @@ _HERE = Path(__file__).parent
 _RELEASES = {"0.32": None, "0.35": Path(sys.prefix) / "extras" / "vllm-0.35"}
 
 
-def _check_on(release, files, **variables):
-    env = os.environ | {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"} | variables
-    env["KVSHM_TEST_VLLM"] = release
+@contextlib.contextmanager
+def _checking(release, files, **variables):
+    env = os.environ | {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env |= {"KVSHM_TEST_VLLM": release, **variables}
     if folder := _RELEASES[release]:
         assert folder.is_dir(), "run `scripts/install.sh extras .venv`"
         env["PYTHONPATH"] = str(folder)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=0"]
-    assert subprocess.run([*command, *files], cwd=_HERE.parents[1], env=env).returncode == 0
+    with subprocess.Popen([*command, *files], cwd=_HERE.parents[1], env=env) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 @pytest.mark.vllm
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("release", _RELEASES)
-def test_the_connector_holds_on_vllms_own_scheduler_and_tensors(release):
-    _check_on(release, sorted(_HERE.glob("check_*.py")))
+def test_the_connector_holds_on_each_releases_own_scheduler_and_tensors():
+    files = sorted(_HERE.glob("check_*.py"))
+    with _checking("0.32", files) as oldest, _checking("0.35", files) as newest:
+        assert (oldest.wait(), newest.wait()) == (0, 0)
 
 
 @pytest.mark.vllm
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("release", "first"), [("0.32", 0), ("0.35", 5000)])
-def test_ten_thousand_seeds_pass(release, first):
-    _check_on(release, [_HERE / "check_seeds.py"], KVSHM_TEST_SEEDS=f"{first},5000")
+def test_ten_thousand_seeds_pass():
+    files = [_HERE / "check_seeds.py"]
+    with (
+        _checking("0.32", files, KVSHM_TEST_SEEDS="0,5000") as oldest,
+        _checking("0.35", files, KVSHM_TEST_SEEDS="5000,5000") as newest,
+    ):
+        assert (oldest.wait(), newest.wait()) == (0, 0)
 
 
 @pytest.mark.parametrize("version", ["0.26.0", "0.31.9+cpu", "0.36.0rc1", "1.0.0", "dev"])

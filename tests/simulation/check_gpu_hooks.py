@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from unittest import mock
 
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
 import pytest
 import torch
 import vllm
@@ -15,7 +17,6 @@ from kvshm.connector.vllm.connector import KVShmConnector
 from tests.cuda import stand_in
 from tests.cuda.buffers import device_buffer
 from tests.cuda.helpers import routes_in_use
-from tests.simulation import configs
 from tests.support.servers import wait_until
 
 plugin.register()

@@ -31,6 +31,8 @@ def cuda_driver(request):
             pytest.skip("it steers the stand-in driver; CUDA_VISIBLE_DEVICES= runs it")
         yield
         return
+    if request.node.get_closest_marker("hardware"):
+        pytest.skip("it needs a real GPU")
     request.config.stash[_DRIVER] = f"the stand-in driver, NOT a GPU, {binding}"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in request.getfixturevalue("stand_in_environment").items():
@@ -43,6 +45,7 @@ def cuda_driver(request):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in: steers the stand-in driver, so not for a GPU")
+    config.addinivalue_line("markers", "hardware: needs a real GPU, so not for the stand-in")
 
 
 def pytest_terminal_summary(terminalreporter, config):

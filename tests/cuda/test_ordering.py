@@ -68,7 +68,7 @@ def test_nothing_is_done_or_visible_until_its_dma_has_ended(route, server, copyi
 @both_routes
 @pytest.mark.stand_in
 def test_a_load_does_not_queue_behind_a_store(route, server, copying):
-    kv = route.kv()
+    kv = route.kv(order="BLHNC")  # so that each transfer is one batch
     with route.client(server, kv) as client:
         client.store(TOKENS, range(16)).result(WAIT_S)
         copying.hold_copies = 1
@@ -91,6 +91,17 @@ def test_batches_are_bounded_and_leave_no_event_or_context_behind(route, server,
         assert (copying.events, stand_in.panel().events) == (0, 0)
     assert stand_in.library().stand_in_thread_state() == 0
     wait_until(lambda: (copying.streams, stand_in.panel().registered_bytes) == (0, 0))
+
+
+@both_routes
+@pytest.mark.stand_in
+def test_batches_start_small_and_double_so_that_the_dma_starts_early(route, server, copying):
+    kv = route.kv(order="LHNBC", layers=8, width=8)
+    with route.client(server, kv) as client:
+        copying.batches = copying.batched_copies = 0
+        assert client.store(TOKENS, range(16)).result(WAIT_S) == 256
+        sizes = [16, 32, 64, 128, *[256] * 15, 16]
+        assert (copying.batches, copying.batched_copies) == (len(sizes), sum(sizes))
 
 
 @pytest.mark.stand_in

@@ -12,7 +12,8 @@ from kvshm.transport.cuda.driver import CudaError, Device, api, call, check
 from kvshm.transport.plan import Plan
 
 COPY_VARIABLE = "KVSHM_CUDA_COPY"
-BATCH_PIECES = 2048  # drivers have crashed on batches of tens of thousands
+# The DMA of a batch starts only once the driver has read all of it, at about 1 µs a piece.
+FIRST_BATCH_PIECES, BATCH_PIECES = 16, 256
 
 _BATCH_VERSION = 12080  # asking for this form fixes the signature, which 13.0 changed
 _LEGACY_STREAM = 1  # what torch means by 0, which the binding can be set to read as per-thread
@@ -88,12 +89,15 @@ class CudaCopier:
         first, failed = _SIZE(0), _SIZE(0)
         rest = (ctypes.byref(attributes), ctypes.byref(first), 1, ctypes.byref(failed))
         columns, pieces = [np.ascontiguousarray(c, np.int64) for c in plan], len(plan.sizes)
-        addresses = [column.ctypes.data for column in columns]
-        for start in range(0, pieces, BATCH_PIECES):
-            arrays = (address + 8 * start for address in addresses)
-            count = min(BATCH_PIECES, pieces - start)
-            status = self._batch(*arrays, count, *rest, int(self._stream))
-            check("cuMemcpyBatchAsync", status, f"if it recurs, set {COPY_VARIABLE}=loop")
+        destinations, sources, sizes = (column.ctypes.data for column in columns)
+        start, stream = 0, int(self._stream)
+        while start < pieces:
+            count = min(start + FIRST_BATCH_PIECES, BATCH_PIECES, pieces - start)
+            skip = 8 * start
+            arrays = destinations + skip, sources + skip, sizes + skip
+            if status := self._batch(*arrays, count, *rest, stream):
+                check("cuMemcpyBatchAsync", status, f"if it recurs, set {COPY_VARIABLE}=loop")
+            start += count
 
     def close(self) -> None:
         with self._device.current():

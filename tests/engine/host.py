@@ -34,6 +34,18 @@ def _avoid_fresh_interpreters():
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
 
 
+def _preload():
+    for module in _PRELOADED.split():
+        with contextlib.suppress(ImportError):  # a release that only builds configurations here
+            importlib.import_module(module)
+    _avoid_fresh_interpreters()
+    if not importlib.util.find_spec("torchvision"):
+        # vLLM's LLaVA imports this for Pixtral, which no test runs.
+        sys.modules["transformers.models.pixtral.image_processing_pixtral"] = MagicMock()
+    gc.freeze()
+    gc.unfreeze = lambda: None  # else the collections at an engine's shutdown take a second
+
+
 def _run_child(connection_fd, log_fd):
     os.setsid()  # its workers end with its group
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -51,15 +63,8 @@ def _run_child(connection_fd, log_fd):
 
 
 def main(control_fd):
-    for module in _PRELOADED.split():
-        with contextlib.suppress(ImportError):  # a release that only builds configurations here
-            importlib.import_module(module)
-    _avoid_fresh_interpreters()
-    if not importlib.util.find_spec("torchvision"):
-        # vLLM's LLaVA imports this for Pixtral, which no test runs.
-        sys.modules["transformers.models.pixtral.image_processing_pixtral"] = MagicMock()
-    gc.freeze()
-    gc.unfreeze = lambda: None  # else the collections at an engine's shutdown take a second
+    if not os.environ.get("IMPORT_AFTER_FORK"):  # an import may start CUDA, which no fork survives
+        _preload()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_fd)
     while fds := socket.recv_fds(control, 1, 2)[1]:

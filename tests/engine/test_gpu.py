@@ -1,0 +1,54 @@
+"""Real vLLM 0.35 on a real GPU, over both routes."""
+
+import importlib.util
+
+import pytest
+
+from tests.engine import inside
+from tests.engine.harness import Host, connector, prompt, same_output
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.hardware,
+    pytest.mark.vllm,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="it needs vLLM"),
+]
+
+# In steps of one chunk, a cold prompt ends with the very kernels that a hit does, to the last bit.
+ON_GPU = {"dtype": "bfloat16", "max_num_batched_tokens": 256, "max_num_seqs": 4}
+GRAPHS = {"enforce_eager": False, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
+
+
+@pytest.fixture(scope="module")
+def gpu_host(tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("host"), {"IMPORT_AFTER_FORK": "1"}) as host:
+        yield host
+
+
+@pytest.mark.parametrize(
+    ("name", "transport", "options"),
+    [
+        pytest.param("llama", "cuda_ipc", GRAPHS, id="llama"),
+        pytest.param("llama", "ring", GRAPHS, id="ring"),
+        pytest.param("llama", "cuda_ipc", {"kv_cache_dtype": "fp8"}, id="fp8"),
+        pytest.param("sliding_window", "cuda_ipc", {}, id="sliding_window"),
+        pytest.param("mla", "cuda_ipc", {}, id="mla"),
+    ],
+)
+def test_a_fresh_engine_hits_and_gives_the_very_same_output(
+    gpu_host, model_named, server, name, transport, options
+):
+    transfer = connector(server.url, transport="ring" if transport == "ring" else "auto")
+    options = ON_GPU | options | {"kv_transfer_config": transfer}
+    with gpu_host.start(model_named(name), **options) as writer:
+        cold = writer.ask(prompt(0))
+    with gpu_host.start(model_named(name), **options) as reader:
+        altered = reader.ask(prompt(1, 128) + prompt(0)[128:])  # so other blocks are next in line
+        reader.call(inside.reset_prefix_cache)
+        warm = reader.ask(prompt(0))
+    assert f" on {transport} " in writer.log and f" on {transport} " in reader.log
+    assert cold.cached_tokens == 0 and warm.cached_tokens >= 768
+    assert same_output(warm, cold, tolerance=0), (warm, cold)
+    assert name == "sliding_window" or not same_output(altered, cold)
+    assert not writer.warnings + reader.warnings

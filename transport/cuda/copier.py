@@ -15,6 +15,7 @@ COPY_VARIABLE = "KVSHM_CUDA_COPY"
 # The DMA of a batch starts only once the driver has read all of it, at about 1 µs a piece.
 FIRST_BATCH_PIECES, BATCH_PIECES = 16, 256
 
+_BATCH_REMEDY = f"if it recurs, set {COPY_VARIABLE}=loop"
 _BATCH_VERSION = 12080  # asking for this form fixes the signature, which 13.0 changed
 _LEGACY_STREAM = 1  # what torch means by 0, which the binding can be set to read as per-thread
 _SOURCE_IN_STREAM_ORDER = 1
@@ -92,11 +93,11 @@ class CudaCopier:
         destinations, sources, sizes = (column.ctypes.data for column in columns)
         start, stream = 0, int(self._stream)
         while start < pieces:
+            # All earlier batches and one more of the first size: twice the last batch.
             count = min(start + FIRST_BATCH_PIECES, BATCH_PIECES, pieces - start)
             skip = 8 * start
             arrays = destinations + skip, sources + skip, sizes + skip
-            if status := self._batch(*arrays, count, *rest, stream):
-                check("cuMemcpyBatchAsync", status, f"if it recurs, set {COPY_VARIABLE}=loop")
+            check("cuMemcpyBatchAsync", self._batch(*arrays, count, *rest, stream), _BATCH_REMEDY)
             start += count
 
     def close(self) -> None:

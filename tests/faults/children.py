@@ -17,7 +17,7 @@ from kvshm.transport.address import Address
 from kvshm.transport.session import Session, ask_once
 from tests.cuda import stand_in
 from tests.faults import traps
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 
 WAIT_S = 60
 
@@ -95,7 +95,7 @@ class Server(Child):
 
     def __init__(self, log_path):
         self._log_path = log_path
-        self._epochs, self.port = [], 0
+        self._epochs, self.port = [], free_port()
         self.start()
 
     def start(self, *flags):

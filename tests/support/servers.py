@@ -54,13 +54,12 @@ class ServerProcess:
         *flags,
         size_gb=1 / 16,
         chunk_size=256,
-        port=None,
         env=None,
         host="localhost",
         launcher=(),
     ):
         self.log_path, self._host = log_path, host
-        self.port = free_port() if port is None else port
+        self.port = free_port()
         self._env = os.environ | (env or {})
         self._flags = [
             "--l1-size-gb",

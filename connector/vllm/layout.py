@@ -1,4 +1,4 @@
-"""The KV layout to ask vLLM for. DMA collapses on pieces under 28 KiB, so adjacent layers help."""
+"""The KV layout to ask vLLM for. DMA is slow on pieces under 32 KiB, so adjacent layers help."""
 
 import sys
 import traceback

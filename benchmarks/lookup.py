@@ -13,7 +13,7 @@ from benchmarks.support.remote import Remote
 from benchmarks.support.servers import LMCACHE_PYTHON, NO_LMCACHE, KVShmServer
 from kvshm._bench.figures import summarize
 from kvshm._bench.geometry import LLAMA_8B, Geometry
-from kvshm.connector.lookups import Lookups
+from kvshm.connector import engine
 from kvshm.transport import messages
 
 BARE = "bare ZMQ round trip"
@@ -119,7 +119,8 @@ def _lookup_turns(carrier):
         lookups.end_step()
         return found
 
-    with contextlib.closing(Lookups(own.link)) as lookups:
+    endpoint = engine.Endpoint(carrier.client._address, 300, 10, "benchmark", "scheduler")
+    with contextlib.closing(engine.open_lookups(endpoint)) as lookups:
         yield {
             READY: partial(_batch, lambda: session.call(lookup, messages.Done).chunks, chunks),
             SCHEDULER: partial(_batch, polled, chunks),

@@ -66,7 +66,6 @@ class _Registration:
     def close(self) -> None:
         if not self.link.inherited:
             self.transfers.close()
-            self.link.close()
 
 
 class Client:
@@ -114,7 +113,8 @@ class Client:
             except Error:
                 link.close()
                 raise
-            own = _Registration(link, Transfers(link, paged), paged, namespace, addresses)
+            transfers = Transfers(link, paged, _TIMEOUT_S)
+            own = _Registration(link, transfers, paged, namespace, addresses)
             replaced, self._registration = self._registration, own
         if replaced:
             replaced.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.channel import Channel
-from kvshm.transport.messages import Done, Lookup
+from kvshm.transport.messages import Announce, Done, Lookup, Store
 from kvshm.transport.session import Session
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
@@ -20,11 +20,12 @@ _MAX_PENDING = 512  # under ZMQ's own queue limit
 @dataclass(slots=True)
 class Answer:
     sent_at: float
+    wait_s: float = 0.0  # for which the server may keep it back
     chunks: int | None = None
 
 
 class Lookups:
-    """For one thread."""
+    """For one thread. It owns its link."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -34,9 +35,21 @@ class Lookups:
         self._step_deadline: float | None = None
         self._budget_s = STEP_BUDGET_S
 
+    @property
+    def chunk_tokens(self) -> int | None:
+        """The server's chunk size; None unless the server seems well. Never waits."""
+        attachment = self._link.peek()
+        return attachment.session.welcome.chunk_tokens if attachment else None
+
+    def announce(self, store: Store) -> None:
+        self._send(Announce(store), 0.0)
+
     def send(self, lookup: Lookup) -> Answer | None:
         """None if too many are unanswered for now. With the server down, the answer is a miss."""
-        answer = Answer(time.monotonic())
+        return self._send(lookup, lookup.wait_s)
+
+    def _send(self, request: Lookup | Announce, wait_s: float) -> Answer | None:
+        answer = Answer(time.monotonic(), wait_s)
         if len(self._pending) >= _MAX_PENDING:
             self._collect()
         if not self._follow_link():
@@ -47,7 +60,7 @@ class Lookups:
             assert self._channel
             self._link.mark_used()
             try:
-                self._pending[self._channel.send(lookup)] = answer
+                self._pending[self._channel.send(request)] = answer
             except Error:
                 answer.chunks = 0
         return answer
@@ -76,6 +89,10 @@ class Lookups:
         self._budget_s = _BEHIND_BUDGET_S if spent and self._pending else STEP_BUDGET_S
 
     def close(self) -> None:
+        self._drop_channel()
+        self._link.close()
+
+    def _drop_channel(self) -> None:
         for answer in self._pending.values():
             answer.chunks = 0
         self._pending.clear()
@@ -86,7 +103,7 @@ class Lookups:
     def _follow_link(self) -> bool:
         attachment = self._link.peek()
         if (session := attachment.session if attachment else None) is not self._session:
-            self.close()
+            self._drop_channel()
             if session:
                 try:
                     self._session, self._channel = session, session.open_channel()
@@ -107,5 +124,8 @@ class Lookups:
         except Error as error:
             self._session.end(error)
         expired_before = time.monotonic() - PATIENCE_S - self._session.welcome.l2_deadline_s
-        while self._pending and next(iter(self._pending.values())).sent_at < expired_before:
-            self._pending.pop(next(iter(self._pending))).chunks = 0
+        while self._pending:
+            number, oldest = next(iter(self._pending.items()))
+            if oldest.sent_at + oldest.wait_s >= expired_before:
+                return
+            self._pending.pop(number).chunks = 0

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 MAX_QUEUED = 4096  # for each direction
 
 
+class Headless(Error):
+    """A store wrote nothing, as the server lacks the chunks before those that it offered."""
+
+
 class Transfer(Future[int]):
     """Resolves to a number of tokens. Until then its blocks belong to kvshm."""
 
@@ -32,6 +37,7 @@ class Transfer(Future[int]):
         self._work = work
         self._fence: Fence | None = None
         self._abandoned = False
+        self._started_at = time.monotonic()
 
     def _abandon(self) -> None:
         """From now on a store's source may be reused. A load's destination may not, until done."""
@@ -54,8 +60,10 @@ class Transfer(Future[int]):
 
 
 class Transfers:
-    def __init__(self, link: Link, tensors: PagedTensors) -> None:
-        self._link, self._tensors = link, tensors
+    """Owns its link."""
+
+    def __init__(self, link: Link, tensors: PagedTensors, timeout_s: float) -> None:
+        self._link, self._tensors, self._timeout_s = link, tensors, timeout_s
         self._queues = {d: queue.SimpleQueue[Transfer | None]() for d in Direction}
         self._closed = False
         self._lock = threading.Lock()
@@ -74,12 +82,26 @@ class Transfers:
         """Load the cached prefix; with `whole`, all of the keys or else nothing."""
         return self._submit(Direction.LOAD, lambda _: self._load(retrieve, block_ids, whole))
 
+    @property
+    def healthy(self) -> bool:
+        """Whether the server seems well. Never waits."""
+        return self._link.peek() is not None
+
+    def is_overdue(self, transfer: Transfer) -> bool:
+        """Whether an engine should stop waiting for it."""
+        return not self.healthy or time.monotonic() >= transfer._started_at + self._timeout_s
+
     @staticmethod
     def abandon(transfer: Transfer) -> None:
+        """A store is then committed only if its copy had ended before this call.
+
+        A transfer that is `done` touches its blocks no more. Where this process does the writing,
+        an abandoned one is done within a second, whatever the server does.
+        """
         transfer._abandon()
 
     def close(self) -> None:
-        """Finish what is queued, which takes no time if the server is down."""
+        """Finish what is queued, which takes no time if the server is down, and leave."""
         with self._lock:
             self._closed = True
             for waiting in self._queues.values():
@@ -89,6 +111,7 @@ class Transfers:
                 while thread.is_alive() and self._link.peek():
                     thread.join(0.1)
                 thread.join(2 * DMA_GRACE_S)
+        self._link.close()
 
     def _submit(self, direction: Direction, work: Callable[[Transfer], int]) -> Transfer:
         transfer = Transfer(work)
@@ -116,6 +139,8 @@ class Transfers:
                     "kvshm: %d chunks did not fit in L1; raise the server's --l1-size-gb",
                     reserved.unfit_chunks,
                 )
+            if reserved.headless:
+                raise Headless("the start of the prompt is no longer cached")
             if not reserved.lease:
                 return 0
             with _released_on_error(session, reserved.lease):

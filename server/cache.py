@@ -33,6 +33,7 @@ class Lease:
     entries: list[Entry] = field(default_factory=list)  # in the same order
     extents: bytes = b""  # of this rank's shards, in the same order
     size_bytes: int = 0
+    headless: bool = False  # of a store that got nothing, as no hit could reach what it offers
 
     @property
     def tokens(self) -> int:
@@ -40,7 +41,9 @@ class Lease:
 
 
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, eviction_policy: str = "LRU") -> None:
+        if eviction_policy.strip().upper() != "LRU":
+            raise Error(f"kvshm has no {eviction_policy!r} eviction; use --eviction-policy LRU")
         self.index = Index()
         self.stored_entries = 0
         self.unfit_entries = 0
@@ -84,6 +87,10 @@ class Cache:
                 for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
                     self.index.drop(entry)
             table = self.refreshed(store.namespace, store.keys)
+        if _lacks_head(store, table):
+            nothing: list[list[int]] = [[] for _ in groups]
+            chunk_tokens = store.namespace.chunk_tokens
+            return Lease(Direction.STORE, rank, chunk_tokens, nothing, headless=True), 0
         # Making room for a prefix must not cost it its own head.
         own = [entry for row in table for entry in row if entry]
         for entry in own:
@@ -245,6 +252,14 @@ def hit_chunks(namespace: Namespace, table: Table) -> int:
             gaps = (chunk for chunk in range(hit) if not (e := row[chunk]) or e.missing_ranks)
             hit = next(gaps, hit)
     return resume_point(namespace.groups, hit, lambda number, chunk: is_whole(table[number][chunk]))
+
+
+def _lacks_head(store: Store, table: Table) -> bool:
+    """Whether a full-attention group lacks the chunk before the first that the store offers."""
+    return any(
+        chunks and not group.window_chunks and (first := min(chunks)) and not row[first - 1]
+        for group, chunks, row in zip(store.namespace.groups, store.chunks, table, strict=True)
+    )
 
 
 def _check_per_group(namespace: Namespace, values: Sized) -> None:

@@ -21,6 +21,7 @@ class Config:
     l2_url: str | None = None
     l2_size_gb: float | None = None
     l2_deadline_s: float = 0.5
+    eviction_policy: str = "LRU"
     parent_pid: int | None = None  # exit when this process does
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from kvshm.server.cache import Cache, Lease, entry_bytes
 from kvshm.server.clients import MAX_CLIENTS, Client, Held, Respond
 from kvshm.server.config import Config
+from kvshm.server.expected import Expected
 from kvshm.server.l1 import L1
 from kvshm.server.loop import Post, refusal
 from kvshm.server.sessions import Sessions
@@ -33,7 +34,8 @@ Handler = Callable[[Client, Any, Respond], None]
 
 class Service:
     def __init__(self, config: Config, key: Key, l1: L1, post: Post) -> None:
-        self.cache = Cache()
+        self.cache = Cache(config.eviction_policy)
+        self._expected = Expected(self.cache, time.monotonic)
         self.sessions = Sessions(key, config.gid, self.cache, l1, post)
         self.stats = Stats(config, self.cache, l1, self.sessions.clients)
         self.l2: Tier | None = None
@@ -43,7 +45,8 @@ class Service:
         self._handlers: dict[type, Handler] = {
             m.Heartbeat: lambda client, body, respond: respond(m.Done()),
             m.Probe: self.sessions.probe,
-            m.Lookup: functools.partial(self._through_l2, self._lookup),
+            m.Lookup: self._look_up_when_due,
+            m.Announce: self._announce,
             m.Store: self._store,
             m.Retrieve: functools.partial(self._through_l2, self._retrieve),
             m.Copy: self._copy,
@@ -92,6 +95,7 @@ class Service:
     def tick(self) -> None:
         if self.l2:
             self.l2.tick()
+        self._expected.tick()
         self.sessions.dismiss_dead()
 
     def stop(self) -> None:
@@ -113,6 +117,19 @@ class Service:
 
         self.l2.before_reading(body.namespace, body.keys, answer)
 
+    def _announce(self, client: Client, announce: m.Announce, respond: Respond) -> None:
+        self._expected.announce(announce.store)
+        respond(m.Done())
+
+    def _look_up_when_due(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
+        def answer() -> None:
+            try:
+                self._through_l2(self._lookup, client, lookup, respond)
+            except Exception as error:
+                respond(refusal(error))
+
+        self._expected.wait(lookup, answer)
+
     def _lookup(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
         chunks = self.cache.lookup(lookup.namespace, lookup.keys)
         respond(m.Done(chunks))
@@ -125,13 +142,15 @@ class Service:
         if self._should_wait_for_pool(store):
             return self._early_stores.append((client.session, store, respond))
         lease, unfit = self.cache.reserve(store, client.rank)
-        respond(m.Reserved(self._hold(client, lease, store), lease.chunks, lease.extents, unfit))
+        number = self._hold(client, lease, store)
+        respond(m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless))
         if unfit:
             log.warning(
                 "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, client.label
             )
         elif not lease.entries:
-            log.info("stored 0 tokens for %r: nothing new", client.label)
+            reason = "the start of the prompt is missing" if lease.headless else "nothing new"
+            log.info("stored 0 tokens for %r: %s", client.label, reason)
 
     def _should_wait_for_pool(self, store: m.Store) -> bool:
         """Room that is about to come beats evicting."""
@@ -187,6 +206,7 @@ class Service:
         chunks = self.cache.commit(client.held.pop(commit.lease).lease)
         respond(m.Done(chunks))
         self.stats.count_transfer(client, held, chunks * held.lease.chunk_tokens)
+        self._expected.committed(held.lease)
         if self.l2:
             self.l2.committed(held.store, held.lease)
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 from kvshm.transport.plan import Direction
 
 RELEASE = "0.1.0"
-VERSION = 1  # of the protocol
+VERSION = 2  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_CHUNKS = 1 << 18  # in one request: a million tokens at a chunk size of 4
@@ -19,6 +19,7 @@ MAX_RANKS = 256
 MAX_ALLOCATIONS = 4096
 MAX_LABEL_CHARS = 200
 MAX_L2_DEADLINE_S = 60
+MAX_LOOKUP_WAIT_S = 10
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -103,6 +104,7 @@ class Lookup(Message):
     namespace: Namespace
     keys: Keys
     repeated: bool = False  # asked before, so left out of the hit rate
+    wait_s: Annotated[float, Meta(ge=0, le=MAX_LOOKUP_WAIT_S)] = 0.0  # for announced stores
 
 
 class Store(Message):
@@ -113,6 +115,12 @@ class Store(Message):
     chunks: Annotated[list[Chunks], PerGroup]
     prompt_len: Count
     save_decode_cache: bool = False
+
+
+class Announce(Message):
+    """This store is about to come, so a lookup that may wait should wait for it."""
+
+    store: Store
 
 
 class Retrieve(Message):
@@ -172,6 +180,7 @@ class Reserved(Message):
     chunks: list[Chunks]
     extents: bytes
     unfit_chunks: Count
+    headless: bool = False  # the chunks before those on offer are missing
 
 
 class Found(Message):
@@ -198,6 +207,7 @@ Body = (
     | Heartbeat
     | Lookup
     | Store
+    | Announce
     | Retrieve
     | Copy
     | Commit

@@ -2,10 +2,8 @@
 
 from kvshm.connector.vllm import compat  # isort: skip (it checks the version)
 
-import functools
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -16,9 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvshm.connector import attach
-from kvshm.connector.link import Link
-from kvshm.connector.tensors import PagedTensors
+from kvshm.connector import engine
+from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm.layout import preferred_layout
 from kvshm.connector.vllm.metadata import Jobs, Progress
 from kvshm.connector.vllm.model import Model
@@ -28,11 +25,8 @@ from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.stats import Metrics, Recorder, Stats
 from kvshm.connector.vllm.worker import WorkerSide
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import Register
 
 log = logging.getLogger(__name__)
-
-_FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 
 
 class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
@@ -45,9 +39,16 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.parse(transfer_config.kv_connector_extra_config)
         # vLLM's default would fail the user's request. The scheduler reads this after we return.
         transfer_config.kv_load_failure_policy = "recompute"
+        self._endpoint = engine.Endpoint(
+            self._settings.address,
+            self._settings.mq_timeout,
+            self._settings.heartbeat_interval,
+            vllm_config.model_config.model,
+            str(transfer_config.engine_id),
+        )
         self._scheduler: SchedulerSide | None = None  # stays None for a model that runs uncached
-        self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings, self._link_worker)
-        self._scheduler_link: Link | None = None
+        self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings, self._endpoint)
+        self._lookups: Lookups | None = None
         self._scheduler_stats = Recorder()
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
@@ -85,9 +86,9 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         except Error as error:
             log.warning("kvshm: this model runs uncached: %s", error)
             return
-        link = self._scheduler_link = self._link(attach.attach_for_lookups, rank=0)
+        self._lookups = engine.open_lookups(self._endpoint)
         pool = kv_cache_manager.block_pool
-        self._scheduler = SchedulerSide(config, self._settings, model, link, pool)
+        self._scheduler = SchedulerSide(config, self._settings, model, self._lookups, pool)
 
     def on_new_request(self, request: Any) -> None:
         if self._scheduler:
@@ -170,7 +171,7 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role != KVConnectorRole.SCHEDULER:
             return self._worker.stats.take()
-        self._scheduler_stats.connection(bool(self._scheduler_link and self._scheduler_link.peek()))
+        self._scheduler_stats.connection(bool(self._lookups and self._lookups.chunk_tokens))
         return self._scheduler_stats.take()
 
     @classmethod
@@ -182,24 +183,6 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> Metrics:
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-
-    def _link_worker(self, tensors: PagedTensors) -> Link:
-        opener = functools.partial(
-            attach.attach, tensors=tensors, transport=self._settings.transport
-        )
-        return self._link(opener, self._vllm_config.parallel_config.rank)
-
-    def _link(self, opener: Callable[..., attach.Attachment], rank: int) -> Link:
-        config, settings = self._vllm_config, self._settings
-        engine = attach.label(str(config.kv_transfer_config.engine_id))
-        register = Register(attach.label(config.model_config.model), engine, rank=rank)
-        link = Link(
-            functools.partial(opener, settings.address, settings.mq_timeout, register),
-            settings.heartbeat_interval,
-            quiet=self.role != KVConnectorRole.SCHEDULER,
-        )
-        link.connect_in_background(_FIRST_ATTEMPT_S)
-        return link
 
     def _log_settings(self) -> None:
         if self._kv_transfer_config.kv_connector == LMCACHE_NAME:

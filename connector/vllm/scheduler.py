@@ -14,7 +14,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvshm.connector.link import Link
 from kvshm.connector.lookups import Answer, Lookups
 from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.blocks import Blocks
@@ -55,11 +54,11 @@ class _Tracked:
 
 class SchedulerSide:
     def __init__(
-        self, config: Any, settings: Settings, model: Model, link: Link, pool: Any
+        self, config: Any, settings: Settings, model: Model, lookups: Lookups, pool: Any
     ) -> None:
-        self._config, self._settings, self._model, self._link = config, settings, model, link
+        self._config, self._settings, self._model = config, settings, model
         self._pool = pool
-        self._lookups = Lookups(link)
+        self._lookups = lookups
         self._holds = Holds(pool, model.ranks)
         self._adapters = Adapters(config)
         self._streams = Streams()
@@ -89,7 +88,7 @@ class SchedulerSide:
         tracked.spans_reset, tracked.offer = False, None  # it starts from nothing
         if self._awaits_first_answer(tracked) and local_tokens < tracked.asked_tokens:
             return _ASK_AGAIN  # the short way: with a slow server, every waiting request comes here
-        if self._shards is None and self._steps < _SHARD_STEPS and self._link.peek():
+        if self._shards is None and self._steps < _SHARD_STEPS and self._lookups.chunk_tokens:
             return _ASK_AGAIN  # neither a load nor a store can be planned without the shards
         if not tracked.may_load or not (blocks := self._follow_namespace(tracked)):
             return _MISS
@@ -170,7 +169,6 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._lookups.close()
-        self._link.close()
 
     def _track(self, request: Any) -> _Tracked | None:
         """None for a request that runs uncached."""
@@ -204,9 +202,9 @@ class SchedulerSide:
 
     def _engine_namespace(self) -> Namespace | None:
         """None while nothing can be cached."""
-        if not self._shards or not (attachment := self._link.peek()):
+        if not self._shards or not (chunk_tokens := self._lookups.chunk_tokens):
             return None
-        inputs = attachment.session.welcome.chunk_tokens, self._generation
+        inputs = chunk_tokens, self._generation
         if inputs != self._namespace_inputs:
             self._namespace_inputs, self._namespace = inputs, None
             try:

@@ -7,7 +7,6 @@ side learns that a job has ended, and frees its blocks, only when nothing can wr
 import logging
 import platform
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,8 @@ import numpy as np
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvshm.connector import attach, tensors
-from kvshm.connector.link import Link
-from kvshm.connector.transfers import Transfer, Transfers
+from kvshm.connector import engine, tensors
+from kvshm.connector.transfers import Headless, Transfer, Transfers
 from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.identity import digest
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Shard, StoreJob
@@ -46,14 +44,13 @@ class WorkerSide:
         config: Any,
         kv_cache_config: Any,
         settings: Settings,
-        open_link: Callable[[tensors.PagedTensors], Link],
+        endpoint: engine.Endpoint,
     ) -> None:
         self._config, self._kv_cache_config, self._settings = config, kv_cache_config, settings
-        self._open_link = open_link
+        self._endpoint = endpoint
         self.stats = Recorder(counts_tokens=config.parallel_config.rank == 0)
         self._shard = Shard(problem="vLLM gave the connector no KV tensors")
         self._tensors: tensors.PagedTensors | None = None
-        self._link: Link | None = None
         self._transfers: Transfers | None = None
         self._waiting = Jobs()
         self._running: dict[int, _Running] = {}
@@ -67,22 +64,22 @@ class WorkerSide:
         except Error as error:
             self._tensors, self._shard = None, Shard(problem=str(error))
             return
-        attach.routes_for(self._settings.transport, self._tensors)  # an impossible one stops vLLM
         signature = digest(self._tensors.signature, self._backends(), _processor(self._tensors))
         host = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._shard = Shard(self._tensors.memory.block_bytes, signature, host)
         self.connect()
 
     def connect(self) -> None:
-        if self._tensors and not self._link:
-            self._link = self._open_link(self._tensors)
-            self._transfers = Transfers(self._link, self._tensors)
+        if self._tensors and not self._transfers:
+            rank, transport = self._config.parallel_config.rank, self._settings.transport
+            self._transfers = engine.open_transfers(
+                self._endpoint, rank, self._tensors, transport, server_may_write=True
+            )
 
     def disconnect(self) -> None:
-        if self._link and self._transfers:
+        if self._transfers:
             self._transfers.close()
-            self._link.close()
-        self._link = self._transfers = None
+        self._transfers = None
 
     def accept(self, jobs: Jobs) -> None:
         self.start_stores()  # the last step's: a runner may skip wait_for_save on an early stage
@@ -117,12 +114,10 @@ class WorkerSide:
         if self._waiting.idle and any(each.request_id for each in self._running.values()):
             time.sleep(_IDLE_PAUSE_S)  # an engine that spins would keep the GIL from the load
         results = KVConnectorTransferResults()
-        unwell = not (self._link and self._link.peek())
-        overdue_before = time.monotonic() - self._settings.mq_timeout
         for number, running in list(self._running.items()):
             transfer = running.transfer
             if not transfer.done():
-                if not unwell and running.started_at > overdue_before:
+                if self._transfers and not self._transfers.is_overdue(transfer):
                     continue
                 Transfers.abandon(transfer)
             done = transfer.done()
@@ -152,7 +147,8 @@ class WorkerSide:
             return False
         error = running.transfer.exception()
         # The link warns of an outage itself, and a fault that repeats is worth one line.
-        if error and str(error) != self._last_failure and self._link and self._link.peek():
+        is_news = not isinstance(error, Headless) and str(error) != self._last_failure
+        if error and is_news and self._transfers and self._transfers.healthy:
             self._last_failure = str(error)
             log.warning("kvshm: a %s failed, and inference goes on: %s", running.direction, error)
         return not error

@@ -47,8 +47,6 @@ def server(
     own_flags = (flag for parameter in context.command.params for flag in parameter.opts)
     for notice in lmcache_flags.explain(context.args, own_flags):
         log.warning("%s", notice)
-    if eviction_policy.strip().upper() != "LRU":
-        raise Error(f"kvshm has no {eviction_policy!r} eviction; use --eviction-policy LRU")
     if l2 is None and l2_deadline_s != Config.l2_deadline_s:
         log.warning("--l2-deadline-s has no effect without --l2")
     config = Config(
@@ -61,6 +59,7 @@ def server(
         l2_url=l2,
         l2_size_gb=l2_size_gb,
         l2_deadline_s=l2_deadline_s,
+        eviction_policy=eviction_policy,
     )
     run(config)
 

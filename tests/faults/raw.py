@@ -65,6 +65,7 @@ GUARDED = [
     m.Heartbeat(),
     m.Lookup(NAMESPACE, keys(1)),
     store(2),
+    m.Announce(store(2)),
     m.Retrieve(NAMESPACE, keys(1), [0]),
     m.Copy(1, "load"),
     m.Commit(1),

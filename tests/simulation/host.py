@@ -8,10 +8,10 @@ from unittest import mock
 
 import numpy as np
 
-from kvshm.connector import link, lookups
+from kvshm.connector import engine, link, lookups, transfers
 from kvshm.connector.attach import Attachment
 from kvshm.connector.transfers import Transfer, Transfers
-from kvshm.connector.vllm import connector, scheduler, worker
+from kvshm.connector.vllm import scheduler, worker
 from kvshm.server.cache import Cache
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.errors import Error
@@ -41,10 +41,10 @@ class Host:
     def installed(self):
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep)
         with contextlib.ExitStack() as stack:
-            for module in lookups, scheduler, worker:
+            for module in lookups, scheduler, transfers, worker:
                 stack.enter_context(mock.patch.object(module, "time", clock))
-            stack.enter_context(mock.patch.object(worker, "Transfers", SteppedTransfers))
-            stack.enter_context(mock.patch.object(connector.KVShmConnector, "_link", self._link))
+            stack.enter_context(mock.patch.object(engine, "Transfers", SteppedTransfers))
+            stack.enter_context(mock.patch.object(engine, "_link", self._link))
             yield self
 
     def start(self):
@@ -85,7 +85,7 @@ class Host:
     def _sleep(self, seconds):
         self.now += 5 * seconds
 
-    def _link(self, opener, rank):
+    def _link(self, endpoint, opener, rank, quiet):
         self.links.append(Link(self, rank))
         return self.links[-1]
 
@@ -166,7 +166,8 @@ class Session:
     def _answer(self, body):
         if isinstance(body, m.Store):
             lease, unfit = self.cache.reserve(body, self.rank)
-            return m.Reserved(self._hold(lease, body), lease.chunks, lease.extents, unfit)
+            number = self._hold(lease, body)
+            return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
         if isinstance(body, m.Retrieve):
             if self.cache.index.entries and self.host.rng.random() < self.host.eviction_rate:
                 self.cache.index.drop(self.host.rng.choice([*self.cache.index.entries.values()]))
@@ -200,6 +201,9 @@ class Channel:
         self._ids = itertools.count(1)
 
     def send(self, lookup):
+        if isinstance(lookup, m.Announce):
+            self._replies.append((0, m.Reply(number := next(self._ids), 0, m.Done())))
+            return number
         chunks = self._session.cache.lookup(lookup.namespace, lookup.keys)
         due = self._host.now + self._host.rng.choice(self._host.lookup_delays_s)
         self._replies.append((due, m.Reply(number := next(self._ids), 0, m.Done(chunks))))
@@ -293,9 +297,14 @@ class Lane:
 class SteppedTransfers(Transfers):
     """The real stores and loads, on lanes in place of threads."""
 
-    def __init__(self, link, tensors):
+    def __init__(self, link, tensors, timeout_s):
+        self._own_link, self._timeout_s = link, timeout_s
         self._lanes = {d: Lane(link, tensors.memory, d) for d in Direction}
         link.host.lanes += self._lanes.values()
+
+    @property
+    def healthy(self):
+        return self._own_link.peek() is not None
 
     def _submit(self, direction, work):
         def on_lane(transfer):
@@ -306,4 +315,4 @@ class SteppedTransfers(Transfers):
         return transfer
 
     def close(self):
-        pass
+        self._own_link.close()

@@ -1,0 +1,76 @@
+"""A lookup waits for announced entries only if it asks to, and only for so long."""
+
+import pytest
+
+from kvshm.server.cache import Cache
+from kvshm.server.expected import EXPECTED_S, Expected
+from kvshm.transport.messages import KEY_BYTES, Group, Lookup, Namespace, Store
+
+NAMESPACE = Namespace(b"two ranks", 4, (Group(1, 0, (64, 64)),))
+KEYS = b"".join(number.to_bytes(KEY_BYTES) for number in range(3))
+STORE = Store(NAMESPACE, KEYS, [[0, 1, 2]], 12)
+
+
+class Rig:
+    def __init__(self):
+        self.now, self.answers, self.cache = 0.0, [], Cache()
+        self.cache.index.arena.grow(4096)
+        self.expected = Expected(self.cache, lambda: self.now)
+        self.expected.announce(STORE)
+
+    def look_up(self, keys=KEYS, wait_s=0.5):
+        lookup = Lookup(NAMESPACE, keys, wait_s=wait_s)
+        self.expected.wait(lookup, lambda: self.answers.append(self.cache.lookup(NAMESPACE, keys)))
+
+    def store(self, rank):
+        lease, _ = self.cache.reserve(STORE, rank)
+        self.cache.commit(lease)
+        self.expected.committed(lease)
+
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.expected.tick()
+
+
+@pytest.mark.parametrize("chunks", [2, 3])
+def test_a_lookup_is_answered_when_the_last_rank_commits(chunks):
+    rig = Rig()
+    rig.look_up(KEYS[: chunks * KEY_BYTES])
+    rig.store(0)
+    assert rig.answers == []
+    rig.store(1)
+    assert rig.answers == [chunks]
+
+
+def test_no_other_lookup_waits():
+    rig = Rig()
+    rig.look_up(wait_s=0)
+    rig.look_up(bytes(reversed(KEYS))[:KEY_BYTES])
+    assert rig.answers == [0, 0]
+
+
+def test_a_store_that_never_comes_delays_one_lookup_and_only_to_its_deadline():
+    rig = Rig()
+    rig.look_up()
+    rig.pass_time(0.4)
+    assert rig.answers == []
+    rig.pass_time(0.1)
+    rig.look_up()
+    assert rig.answers == [0, 0]
+
+
+def test_an_announcement_expires():
+    rig = Rig()
+    rig.pass_time(EXPECTED_S)
+    rig.look_up()
+    assert rig.answers == [0]
+
+
+def test_what_was_stored_and_then_lost_is_not_waited_for():
+    rig = Rig()
+    rig.store(0)
+    rig.store(1)
+    rig.expected.announce(STORE)
+    rig.cache.clear()
+    rig.look_up()
+    assert rig.answers == [0]

@@ -42,7 +42,7 @@ class _Engine:
         layers = {"layers.0": configs.Layer(block_tokens=16)}
         (cache_config,) = configs.plan_caches(config, [layers], spare_blocks=20_000)
         self.scheduler = configs.make_scheduler(config, [cache_config])
-        self._worker = engine.KVShmConnector(config, engine.KVConnectorRole.WORKER, cache_config)
+        self._worker = engine.make_worker(config, cache_config)
         self._worker.register_kv_caches(configs.allocate(config, cache_config))
         self._make_request, self._report = configs.make_request, engine.report
         self.seconds, self.calls = collections.Counter(), collections.Counter()

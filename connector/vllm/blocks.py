@@ -6,7 +6,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from kvshm.connector.vllm.model import Model
-from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Namespace
+from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve
 
 Offer = dict[int, list[int]]  # a group's block ids, by chunk
 
@@ -29,13 +29,18 @@ class Blocks:
         hashed = len(request.block_hashes) // self._hashes_per_chunk
         return min(tokens // self.chunk_tokens, hashed, MAX_CHUNKS)
 
+    def longest_hit_chunks(self, request: Any) -> int:
+        return self.keyed_chunks(request, request.num_tokens - (not self._model.allows_full_hit))
+
     def destinations(
-        self, tables: Any, local_tokens: int, chunks: int
-    ) -> tuple[list[int], list[list[int]]] | None:
-        """By group: how many of a hit's blocks to skip, and where the others go.
+        self, request: Any, tables: Any, local_tokens: int, chunks: int
+    ) -> tuple[Retrieve, list[list[int]]] | None:
+        """What to load for a hit, and by group where its blocks go.
 
         None unless that would fill every block that vLLM will take as computed.
         """
+        if chunks > self.longest_hit_chunks(request):  # shortened since the hit was offered
+            return None
         skips, block_ids = [], []
         for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True)):
             # Blocks of the local hit are shared with other requests, and are left alone.
@@ -49,18 +54,48 @@ class Blocks:
                 return None
             skips.append(skip)
             block_ids.append([table[position].block_id for position in wanted])
-        return skips, block_ids
+        return Retrieve(self.namespace, self.keys(request, chunks), skips), block_ids
 
     def sources(
-        self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
+        self, request: Any, tables: Sequence[list[int]] | None, states: Any, chunks: range
     ) -> list[Offer]:
-        """By group: the blocks of `chunks`, or each recurrent state up to their end."""
-        return [
-            self._handed_off(request, number, states, chunks.stop)
-            if group.recurrent
-            else self._in_table(number, table, chunks)
-            for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True))
-        ]
+        """By group: the blocks of `chunks`, or each recurrent state up to their end.
+
+        Without `tables`, they come from vLLM's own cache. So does what a hit needs, and the
+        request no longer has, at the last chunk's edge before this step.
+        """
+        edge = min(request.num_computed_tokens // self.chunk_tokens, chunks.stop)
+        offers = []
+        for number, group in enumerate(self._model.groups):
+            if tables is None:
+                offer = {}
+            elif group.recurrent:
+                offer = self._handed_off(request, number, states, chunks.stop)
+            else:
+                offer = self._in_table(number, tables[number], chunks)
+            for chunk in self.namespace.groups[number].needed_chunks(edge):
+                if chunk in chunks and chunk not in offer:
+                    if block_ids := self._in_vllms_cache(request, number, chunk):
+                        offer[chunk] = block_ids
+                    elif group.reach_tokens is None:
+                        break
+            offers.append(dict(sorted(offer.items())))
+        return offers
+
+    def useful_chunks(self, offers: list[Offer], chunks: range, future_chunks: int) -> int:
+        """How far the offers are worth storing: to where a hit can end, now or in a later step."""
+        end = max(chunks.stop, future_chunks)
+        while True:
+            gaps = (
+                chunk
+                for group, offer in zip(self.namespace.groups, offers, strict=True)
+                for needed in [group.needed_chunks(end)]
+                for chunk in range(max(needed.start, chunks.start), min(end, chunks.stop))
+                if chunk not in offer
+            )
+            if (gap := next(gaps, None)) is None:
+                return min(end, chunks.stop)
+            end = gap
 
     def _positions(self, number: int, chunk: int) -> range:
         """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
@@ -87,4 +122,15 @@ class Blocks:
                 expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
                 if held is not None and get_block_hash(held) == expected:
                     offer[chunks - 1] = [block_id]
-        return dict(sorted(offer.items()))
+        return offer
+
+    def _in_vllms_cache(self, request: Any, number: int, chunk: int) -> list[int] | None:
+        """Found by their hashes, so they hold this very prefix."""
+        hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
+        block_ids = []
+        for position in self._positions(number, chunk):
+            block_hash = request.block_hashes[(position + 1) * hashes_per_block - 1]
+            if not (found := self._pool.get_cached_block(block_hash, [number])):
+                return None
+            block_ids.append(found[0].block_id)
+        return block_ids

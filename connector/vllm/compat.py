@@ -1,12 +1,65 @@
-"""Everything that differs between the supported vLLM releases."""
+"""All that differs between vLLM's releases, and the methods of vLLM's that kvshm wraps.
 
+A feature is found by looking for it, as a source build has no version to go by. Importing this
+module needs nothing but the connector's base class, so that any release can start.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import secrets
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvshm.connector.vllm.releases import check_version
+from kvshm.connector.vllm.plugin import LMCACHE_NAME, NAME
+from kvshm.shm_layout.errors import Error
 
-check_version(vllm.__version__)  # ahead of the imports that another release would fail on
+
+class _Absent:
+    """Stands in for a base class that the release lacks."""
+
+
+SupportsHMA: Any = getattr(base, "SupportsHMA", _Absent)
+WorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
+HOST_SOURCE = base.CacheHitSource.HOST if hasattr(base, "CacheHitSource") else None  # 0.32
+# From 0.30 a worker can fail a request's load. Before, it names blocks, which vLLM then reuses.
+FAILS_LOADS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
+
+_WEIGHT_UPDATES = "reload_weights", "update_weights", "finish_weight_update"
+_PROCESS_MARK = f"@{secrets.token_hex(8)}"
+
+
+# Configuration
+
+
+def kv_cache_access(exports: bool) -> Any:
+    from vllm.config.kv_transfer import KVCacheAccess  # 0.34, the first to ask
+
+    return KVCacheAccess.LEGACY_IPC if exports else KVCacheAccess.IN_PROCESS
+
+
+def knows_block_major_layout() -> bool:
+    return importlib.util.find_spec("vllm.v1.kv_cache_layout") is not None  # 0.29
+
+
+def has_other_members(config: Any) -> bool:
+    return getattr(config.kv_transfer_config, "kvshm_is_member", False)
+
+
+def needs_routes_of_a_hit(config: Any) -> bool:
+    """Whether vLLM returns routed experts, and raises on a hit whose routes it has not kept."""
+    if not getattr(getattr(config, "aux_output_config", None), "enabled", False):  # 0.31
+        return False
+    from vllm.distributed.aux_output_connector.connector import AuxOutputSchedulerConnector
+
+    return not hasattr(AuxOutputSchedulerConnector, "cap_external_hit")  # 0.33
+
+
+# Cache groups
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
@@ -26,8 +79,21 @@ def longest_request_blocks(config: Any, group: Any) -> int:
     return int(-(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes))
 
 
-def replays_prefix(group: Any) -> bool:
-    return bool(getattr(group, "kv_cache_spec", group).prefix_replay_tokens)
+def check_groups(kv_cache_config: Any) -> None:
+    """Raises unless the release lets a connector restore every cache group."""
+    groups = kv_cache_config.kv_cache_groups
+    if not FAILS_LOADS_BY_REQUEST:
+        if len(groups) > 1 or kv_cache_config.has_mamba_layers:
+            raise Error("recurrent state and several cache groups need vLLM 0.30 or later")
+    elif len(kv_cache_config.prefix_cacheable_group_ids) < len(groups) or any(
+        group.host_resident
+        or getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0)  # 0.31
+        or not all(spec.has_layer_views for spec in layer_specs(group).values())
+        for group in groups
+    ):
+        raise Error(
+            "one of its cache groups is of a kind that vLLM does not let a connector restore"
+        )
 
 
 def keeps_boundary_states(mamba_manager: Any) -> bool:
@@ -36,13 +102,186 @@ def keeps_boundary_states(mamba_manager: Any) -> bool:
     return bool(mamba_manager.mamba_cache_mode == "align" and mamba_manager.enable_caching)
 
 
+def rows_per_block(shape: tuple[int, ...], spec: Any, num_blocks: int) -> int | None:
+    """How many of a layer's kernel blocks make one of the scheduler's. None if it is not paged."""
+    if hasattr(spec, "num_states"):  # 0.29: always [block, head, token, data]
+        whole, part = (spec.num_states, shape[2]) if len(shape) == 4 else (0, 1)
+    else:  # each backend has a shape of its own, and a few put K and V before the block
+        whole, part = (shape[0], num_blocks) if len(shape) >= 3 else (0, 1)
+    return whole // part if whole and not whole % part else None
+
+
+def attends_to_its_future(layer: Any) -> bool:
+    from vllm.model_executor.layers.attention import PrefillPrefixLMAttention  # workers only
+
+    return isinstance(layer, PrefillPrefixLMAttention)
+
+
+# Requests and steps
+
+
 def skips_reading(request: Any) -> bool:
-    if hasattr(request, "skip_reading_external_kv"):  # 0.35
+    if hasattr(request, "skip_reading_external_kv"):  # 0.34
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
 
 
-def kv_cache_access(exports: bool) -> Any:
-    from vllm.config.kv_transfer import KVCacheAccess  # 0.35, the only caller
+def may_wait(request: Any) -> bool:
+    """0.26 fails if a preempted request ends, by a step still in flight, while it is set aside."""
+    return hasattr(request, "num_stale_output_tokens") or not request.num_in_flight_tokens
 
-    return KVCacheAccess.LEGACY_IPC if exports else KVCacheAccess.IN_PROCESS
+
+def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
+    """By request: the group, the block and the position of each recurrent state of a step."""
+    state = getattr(output, "kv_connector_block_state", None)  # 0.29
+    return state.boundary_state_offloads if state else {}
+
+
+def transfer_results(finished: set[str], failed: set[str]) -> Any:
+    return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
+
+
+def restart(scheduler: Any, request: Any) -> None:
+    """Take the blocks from a request that waits on a load or has just had one.
+
+    vLLM then admits it afresh, as after a failed load, once every rank has reported.
+    """
+    scheduler.kv_cache_manager.free(request)
+    if request.is_finished():
+        return
+    request.num_computed_tokens = 0
+    scheduler._inflight_prefills.discard(request)  # else it would reserve blocks against itself
+    if hasattr(scheduler, "_refresh_queued_workload"):
+        scheduler._refresh_queued_workload(request)
+    if request.status.name == "WAITING_FOR_REMOTE_KVS":
+        scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+
+# Wraps. Each does nothing for an engine without kvshm, and docs/vllm.md lists them all.
+
+
+def wrap_configuration() -> None:
+    """For every process of vLLM's. A release that lacks one of these goes without."""
+    with contextlib.suppress(ImportError, AttributeError):
+        multi = _find(f"{base.__package__}.multi_connector.MultiConnector")
+        _wrap(multi, "_get_connector_classes_and_configs", _mark_members)
+    with contextlib.suppress(ImportError, AttributeError):
+        _wrap(_find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
+
+
+def wrap_scheduler() -> None:
+    scheduler = _find("vllm.v1.core.sched.scheduler.Scheduler")
+    for name in "get_kv_connector", "add_request":  # the engine calls the first as it starts
+        _wrap(scheduler, name, _introduce)
+    _wrap(_find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _let_go_for_reset)
+
+
+def wrap_worker(config: Any) -> None:
+    name = config.parallel_config.worker_cls
+    worker = _find("vllm.v1.worker.gpu_worker.Worker" if name == "auto" else name)
+    for method in _WEIGHT_UPDATES:
+        if hasattr(worker, method):
+            _wrap(worker, method, _note_new_weights)
+
+
+def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
+    """MultiConnector shows each member a configuration that hides the others."""
+    members = original(*arguments, **options)
+    for _, config in members:
+        config.kv_transfer_config.kvshm_is_member = True
+    return members
+
+
+def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: Any) -> Any:
+    """vLLM may hash a client's id into what looks like a digest of the content."""
+    ids, config = original(renderer, *arguments, **options), renderer.config
+    uses_kvshm = any(name in repr(config.kv_transfer_config) for name in (NAME, LMCACHE_NAME))
+    if not uses_kvshm or config.ec_transfer_config:  # its encoders must see the same ids
+        return ids
+    return {
+        modality: [None if name is None else name + _PROCESS_MARK for name in names]
+        for modality, names in ids.items()
+    }
+
+
+def _introduce(original: Any, scheduler: Any, *arguments: Any, **options: Any) -> Any:
+    for member in _members(scheduler.connector):
+        member.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
+        member.kvshm_side.meet(scheduler)
+    return original(scheduler, *arguments, **options)
+
+
+def _let_go_for_reset(
+    original: Any, core: Any, reset_running_requests: bool = False, *arguments: Any, **options: Any
+) -> bool:
+    """vLLM resets only a pool in which every block is free."""
+    sides = [member.kvshm_side for member in _members(core.scheduler.connector)]
+    if sides and (reset_running_requests or not core.scheduler.running):
+        by_rank = core.model_executor.collective_rpc(_settle)
+        for side, reports in zip(sides, zip(*by_rank, strict=True), strict=True):
+            side.let_go(core.scheduler, reports)
+    with _freeing_at_once(core.scheduler):
+        emptied = bool(original(core, reset_running_requests, *arguments, **options))
+    for side in sides if emptied else ():
+        side.note_empty_prefix_cache()
+    return emptied
+
+
+@contextlib.contextmanager
+def _freeing_at_once(scheduler: Any) -> Iterator[None]:
+    """For a connector's sake vLLM keeps the blocks of steps in flight, which an idle in-process
+    engine never collects. kvshm's loads do not need that: they queue behind those steps."""
+    defers = scheduler.defer_block_free
+    if hasattr(scheduler.connector, "kvshm_side"):  # else another member may need it
+        scheduler.defer_block_free = False
+        while scheduler.deferred_frees:
+            _, blocks = scheduler.deferred_frees.popleft()
+            scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))
+    try:
+        yield
+    finally:
+        scheduler.defer_block_free = defers
+
+
+def _settle(worker: Any) -> list[Any]:
+    return [side.settle() for side in _worker_sides()]
+
+
+def _note_new_weights(original: Any, *arguments: Any, **options: Any) -> Any:
+    for side in _worker_sides():  # first, since an update that raises may have changed some
+        side.note_new_weights()
+    return original(*arguments, **options)
+
+
+def _worker_sides() -> list[Any]:
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    members = _members(get_kv_transfer_group()) if has_kv_transfer_group() else []
+    return [member.kvshm_side for member in members]
+
+
+def _members(connector: Any) -> list[Any]:
+    """kvshm's connectors, alone or within a MultiConnector."""
+    if hasattr(connector, "kvshm_side"):
+        return [connector]
+    return [ours for each in getattr(connector, "_connectors", ()) for ours in _members(each)]
+
+
+def _find(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Once, however often it is asked. `wrapper` takes the original before its arguments."""
+    found = inspect.getattr_static(owner, name)
+    original = found.__func__ if isinstance(found, classmethod) else found
+    if getattr(original, "kvshm_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    wrapped.kvshm_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)

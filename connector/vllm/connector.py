@@ -1,62 +1,59 @@
-"""vLLM's hooks, each handed to the scheduler's side or the worker's."""
+"""vLLM's hooks, each handed to the one side that this instance is: the scheduler's or a worker's.
 
-from kvshm.connector.vllm import compat  # isort: skip (it checks the version)
+The sides are imported late, so that a release which kvshm does not know can still start.
+"""
 
+import contextlib
 import logging
-import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvshm.connector import engine
-from kvshm.connector.lookups import Lookups
+from kvshm.connector.vllm import compat, releases
 from kvshm.connector.vllm.layout import preferred_layout
 from kvshm.connector.vllm.metadata import Jobs, Progress
-from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
-from kvshm.connector.vllm.scheduler import SchedulerSide
 from kvshm.connector.vllm.settings import Settings
-from kvshm.connector.vllm.stats import Metrics, Recorder, Stats
-from kvshm.connector.vllm.worker import WorkerSide
+from kvshm.connector.vllm.side import Side
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
 
+compat.wrap_configuration()  # as the plugin does, for an engine that names this module instead
 
-class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.HOST
+
+class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
+    _cache_hit_source = compat.HOST_SOURCE
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
-        transfer_config = vllm_config.kv_transfer_config
-        self._settings = Settings.parse(transfer_config.kv_connector_extra_config)
-        # vLLM's default would fail the user's request. The scheduler reads this after we return.
-        transfer_config.kv_load_failure_policy = "recompute"
-        self._endpoint = engine.Endpoint(
-            self._settings.address,
-            self._settings.mq_timeout,
-            self._settings.heartbeat_interval,
-            vllm_config.model_config.model,
-            str(transfer_config.engine_id),
-        )
-        self._scheduler: SchedulerSide | None = None  # stays None for a model that runs uncached
-        self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings, self._endpoint)
-        self._lookups: Lookups | None = None
-        self._scheduler_stats = Recorder()
-        if role == KVConnectorRole.SCHEDULER:
-            self._log_settings()
+        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self.kvshm_side = Side()
+        self._open_scheduler: Callable[[Any], Side] | None = None  # until vLLM has its blocks
+        is_scheduler = role == KVConnectorRole.SCHEDULER
+        if is_scheduler:
+            _log_settings(vllm_config, settings)
+        with _uncached_on_error(report=is_scheduler):
+            releases.check_version(vllm.__version__)
+            from kvshm.connector.vllm.scheduler import SchedulerSide
+            from kvshm.connector.vllm.worker import WorkerSide
+
+            facts = vllm_config, kv_cache_config, settings
+            if is_scheduler:
+                compat.wrap_scheduler()
+                # vLLM's default would fail the user's request. It reads this after we return.
+                vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+                self._open_scheduler = partial(SchedulerSide, *facts)
+            else:
+                compat.wrap_worker(vllm_config)
+                self.kvshm_side = WorkerSide(*facts)
 
     def shutdown(self) -> None:
-        self._worker.disconnect()
-        if self._scheduler:
-            self._scheduler.close()
+        self.kvshm_side.close()
 
     # Configuration
 
@@ -64,9 +61,14 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        return compat.kv_cache_access(exports=_transport(kv_transfer_config) != "ring")
+        exports = _is_supported() and _transport(kv_transfer_config) in ("auto", "cuda_ipc")
+        return compat.kv_cache_access(exports)
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -74,82 +76,70 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        return preferred_layout(vllm_config)
+        return preferred_layout(vllm_config) if _is_supported() else None
 
     # The scheduler
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        super().bind_kv_cache_manager(kv_cache_manager)
-        config = self._vllm_config
-        try:
-            model = Model(config, self._kv_cache_config, kv_cache_manager)
-        except Error as error:
-            log.warning("kvshm: this model runs uncached: %s", error)
-            return
-        self._lookups = engine.open_lookups(self._endpoint)
-        pool = kv_cache_manager.block_pool
-        self._scheduler = SchedulerSide(config, self._settings, model, self._lookups, pool)
+        open_side, self._open_scheduler = self._open_scheduler, None
+        if open_side:
+            with _uncached_on_error(report=True):
+                self.kvshm_side = open_side(kv_cache_manager)
 
     def on_new_request(self, request: Any) -> None:
-        if self._scheduler:
-            self._scheduler.on_new_request(request)
+        self.kvshm_side.arrive(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self.kvshm_side.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if not self._scheduler:
-            return 0, False
-        started_at = time.monotonic()
-        tokens, is_async = self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
-        self._scheduler_stats.waited_for_lookup(time.monotonic() - started_at)
-        return tokens, is_async
+        tokens = self.kvshm_side.offer(request, num_computed_tokens)
+        return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._scheduler:
-            self._scheduler.update_state_after_alloc(request, blocks, num_external_tokens)
+        self.kvshm_side.admit(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
-        return self._scheduler.build_connector_meta(scheduler_output) if self._scheduler else Jobs()
+        return self.kvshm_side.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if self._scheduler:
-            self._scheduler.update_connector_output(connector_output)
+        self.kvshm_side.learn(connector_output)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        if self._scheduler:
-            self._scheduler.request_finished(request)
+        self.kvshm_side.finish(request)
         return False, None  # jobs hold their own references
 
     request_finished_all_groups = request_finished
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.has_jobs()
+        return self.kvshm_side.has_jobs()
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler is not None and self._scheduler.will_free_blocks()
+        return self.kvshm_side.will_free_blocks()
 
     def reset_cache(self) -> bool:
-        if self._scheduler:
-            self._scheduler.reset()
+        self.kvshm_side.reset()
         return True
 
     # A worker
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker.register(kv_caches)
+        self.kvshm_side.register(kv_caches)
 
     def unregister_kv_caches(self) -> None:
-        self._worker.disconnect()
+        self.kvshm_side.close()
 
     def restore_kv_caches(self) -> None:
-        self._worker.connect()
+        self.kvshm_side.connect()
 
     def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._worker.accept(connector_metadata)
+        self.kvshm_side.accept(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads()
+        """Loads have started by now: this hook may come after the whole forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Loads end between steps."""
@@ -158,43 +148,68 @@ class KVShmConnector(KVConnectorBase_V1, SupportsHMA):
         """Stores take whole blocks, after the step."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_stores()
+        self.kvshm_side.start_stores()
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.results()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return compat.transfer_results(*self.kvshm_side.results())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """Before 0.30. The scheduler's side learns of a failure from the rank's progress."""
+        return None, self.kvshm_side.results()[0]
 
     def build_connector_worker_meta(self) -> Progress | None:
-        return self._worker.take_progress()
+        return self.kvshm_side.take_progress()
 
     # Statistics
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        if self.role != KVConnectorRole.SCHEDULER:
-            return self._worker.stats.take()
-        self._scheduler_stats.connection(bool(self._lookups and self._lookups.chunk_tokens))
-        return self._scheduler_stats.take()
+    def get_kv_connector_stats(self) -> Any:
+        return self.kvshm_side.take_stats()
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Any:
+        if not _is_supported():
+            return None
+        from kvshm.connector.vllm.stats import Stats
+
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(
-        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> Metrics:
-        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> Any:
+        if not _is_supported():
+            return None
+        from kvshm.connector.vllm.stats import Metrics
 
-    def _log_settings(self) -> None:
-        if self._kv_transfer_config.kv_connector == LMCACHE_NAME:
-            log.info("kvshm: answering to the name %s in place of LMCache", LMCACHE_NAME)
-        if self._vllm_config.cache_config.kv_offloading_size is not None:
-            log.info("kvshm: --kv-offloading-size sizes nothing; the server's --l1-size-gb does")
-        for notice in self._settings.notices:
-            log.warning("kvshm: %s", notice)
+        return Metrics(*arguments, **options)
+
+
+@contextlib.contextmanager
+def _uncached_on_error(report: bool) -> Iterator[None]:
+    try:
+        yield
+    except (Error, ImportError, AttributeError) as error:  # the last two: vLLM has moved something
+        if report or not isinstance(error, Error):
+            reason = error if isinstance(error, Error) else f"this vLLM is unlike others: {error!r}"
+            log.warning("kvshm: this model runs uncached: %s", reason)
+
+
+def _is_supported() -> bool:
+    with contextlib.suppress(Error):
+        releases.check_version(vllm.__version__)
+        return True
+    return False
 
 
 def _transport(kv_transfer_config: Any) -> str:
     return Settings.parse(kv_transfer_config.kv_connector_extra_config).transport
+
+
+def _log_settings(config: Any, settings: Settings) -> None:
+    if config.kv_transfer_config.kv_connector == LMCACHE_NAME:
+        log.info("kvshm: answering to the name %s in place of LMCache", LMCACHE_NAME)
+    if config.cache_config.kv_offloading_size is not None:
+        log.info("kvshm: --kv-offloading-size sizes nothing; the server's --l1-size-gb does")
+    for notice in settings.notices:
+        log.warning("kvshm: %s", notice)
 
 
 def _log_through_vllm() -> None:

@@ -1,17 +1,20 @@
 """The KV layout to ask vLLM for. DMA is slow on pieces under 32 KiB, so adjacent layers help."""
 
-import sys
-import traceback
 from typing import Any
 
 from vllm.platforms import current_platform
+
+from kvshm.connector.vllm import compat
 
 _WHOLE_BLOCKS = 16, 32, 64  # no CUDA kernel takes a part of one of these, yet not the whole
 
 
 def preferred_layout(vllm_config: Any) -> str | None:
     """vLLM drops a layout that a backend refuses, but stops on the conflicts ruled out here."""
-    if not current_platform.is_cuda() or _may_split_blocks(vllm_config) or _beside_others():
+    if not (current_platform.is_cuda() and compat.knows_block_major_layout()):
+        return None
+    # MultiConnector fails if its members ask for different ones.
+    if _may_split_blocks(vllm_config) or compat.has_other_members(vllm_config):
         return None
     return "BLHNC"
 
@@ -31,11 +34,3 @@ def _may_split_blocks(config: Any) -> bool:
         or cache.kv_cache_dtype_skip_layers
         or cache.block_size not in _WHOLE_BLOCKS
     )
-
-
-def _beside_others() -> bool:
-    """MultiConnector fails if its members differ, and shows each a config that hides the rest."""
-    callers = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    return any(name.endswith(".multi_connector") for name in callers)

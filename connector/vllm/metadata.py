@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
+from kvshm.connector.vllm import compat
 from kvshm.transport.messages import Retrieve, Store
+
+Updates = dict[int, int]  # by rank: how often its weights have been updated
 
 
 @dataclass
@@ -23,6 +23,7 @@ class LoadJob:
     request_id: str
     retrieve: Retrieve | None  # None for a load that is known to fail, and must still be reported
     block_ids: list[list[int]]
+    tokens: int  # without those of vLLM's own hit
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,34 @@ class Shard:
 class Jobs(KVConnectorMetadata):
     stores: list[StoreJob] = field(default_factory=list)
     loads: list[LoadJob] = field(default_factory=list)
+    updates: Updates = field(default_factory=dict)  # that the scheduler knew of when it planned
     wants_shards: bool = False
     idle: bool = False  # the step computes nothing
 
 
 @dataclass
-class Progress(KVConnectorWorkerMetadata):
-    ended: list[int] = field(default_factory=list)  # a job's number, once for each rank
+class Progress(compat.WorkerMetadata):
+    """The lists have a job's number once for each rank."""
+
+    failed: list[int] = field(default_factory=list)
+    late: list[int] = field(default_factory=list)  # loads that failed, and may still write
+    ended: list[int] = field(default_factory=list)
     shards: dict[int, Shard] = field(default_factory=dict)  # by rank
+    updates: Updates = field(default_factory=dict)
 
     def aggregate(self, other: "Progress") -> "Progress":
-        return Progress(self.ended + other.ended, self.shards | other.shards)
+        return Progress(
+            self.failed + other.failed,
+            self.late + other.late,
+            self.ended + other.ended,
+            self.shards | other.shards,
+            self.updates | other.updates,
+        )
+
+
+@dataclass
+class Settled:
+    """A rank's word that no job of its will commit or write again, but for the `late` loads."""
+
+    late: list[int] = field(default_factory=list)
+    updates: Updates = field(default_factory=dict)

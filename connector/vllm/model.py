@@ -101,14 +101,7 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
         raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         raise Error("context parallelism is not supported")
-    if (
-        len(kv_cache_config.prefix_cacheable_group_ids) < len(groups)
-        or any(group.host_resident or compat.replays_prefix(group) for group in groups)
-        or not all(spec.has_layer_views for spec in specs)
-    ):
-        raise Error(
-            "one of its cache groups is of a kind that vLLM does not let a connector restore"
-        )
+    compat.check_groups(kv_cache_config)
 
 
 def _classify(manager: Any) -> CacheGroup:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvshm.connector.attach import parse_transport
+from kvshm.connector.engine import Endpoint
 from kvshm.connector.values import parse_count, parse_flag, parse_seconds
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
@@ -137,6 +138,10 @@ class Settings:
         if port not in (None, address.port) or Address.parse(host or url, address.port) != address:
             notices.append(f"the address settings disagree, and {address.url} is the one in use")
         return cls(address, notices=tuple(notices), **values)
+
+    def endpoint(self, config: Any) -> Endpoint:
+        names = config.model_config.model, str(config.kv_transfer_config.engine_id)
+        return Endpoint(self.address, self.mq_timeout, self.heartbeat_interval, *names)
 
 
 @dataclass(frozen=True)

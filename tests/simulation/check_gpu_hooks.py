@@ -103,7 +103,7 @@ def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, 
     panel = stand_in.panel(server.process.pid)
     with mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)):
         connector.register_kv_caches(kv)
-    (regions,) = connector._worker._tensors.memory.groups
+    (regions,) = connector.kvshm_side._tensors.memory.groups
     assert regions.lengths.tolist() == [4 * 16 * 2 * 64 * 4]  # one piece for all four layers
     for _ in range(2):
         wait_until(lambda: routes_in_use(server) == [route])

@@ -94,7 +94,7 @@ def test_a_hit_restores_its_blocks_exactly_and_touches_no_other_byte(
 
 def _share(tensors, group, name, target):
     tensors[name] = tensors[target]
-    if configs.IS_0_32:
+    if configs.RELEASE < 35:
         group.layer_names.append(name)
     else:
         group.kv_cache_specs[name] = group.kv_cache_specs[target]

@@ -1,13 +1,17 @@
 import os
 
 from tests.simulation.__main__ import run_seeds
+from tests.simulation.configs import RELEASE
 
 _MUST_HAPPEN = (
     *("commits", "preemptions", "failed loads", "failed load copies", "failed store copies"),
     *("evictions before a load", "repeated lookups", "rejected drafts", "streamed inputs"),
-    *("reset", "kill", "stall", "stick", "endless stalls"),
+    *("shortened prompts", "resets with blocks held", "resets with a hit waiting"),
+    *(f"hits with kvshm as member {number}" for number in (0, 1)),
+    *("reset", "sleep", "reload", "kill", "stall", "stick", "endless stalls"),
     *(f"aborts while {s}" for s in ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING", "PREEMPTED")),
-    *(f"hits with {t}" for t in ("full", "sliding", "recurrent", "differing blocks")),
+    *(f"hits with {t}" for t in ("full", "sliding")),
+    *(f"hits with {t}" for t in ("recurrent", "differing blocks") if RELEASE >= 30),
     *(
         f"hits with {t}"
         for t in ("Scheduler", "AsyncScheduler", "speculation", "save_decode_cache")

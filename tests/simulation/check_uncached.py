@@ -10,7 +10,7 @@ import torch
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
-from kvshm.connector.vllm import worker
+from kvshm.connector.vllm import shard
 from tests.simulation.configs import Layer
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (
@@ -87,7 +87,7 @@ def test_tensors_that_are_not_paged_get_one_line(host, lines):
 
 def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
     boots = iter("ab")
-    monkeypatch.setattr(worker, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
+    monkeypatch.setattr(shard, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
     check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
 
 
@@ -102,7 +102,7 @@ def test_requests_are_served_even_if_no_worker_ever_reports(host):
     assert (serve(engine), cached_tokens(host)) == (0, 0)
 
 
-@pytest.mark.skipif(configs.IS_0_32, reason="0.32 sees the state of every stage")
+@pytest.mark.skipif(configs.RELEASE < 35, reason="0.32 sees the state of every stage")
 def test_recurrent_state_that_only_a_later_stage_has_gets_one_line(host, lines):
     config = configs.make_config(pipeline_ranks=2, prefix_caching=True)
     engine = Engine(host, config, [{"layers.0": FULL}, {"layers.1": STATE}])

@@ -14,6 +14,7 @@ os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFL
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import torch
+import vllm
 import vllm.config as c
 from vllm import SamplingParams
 from vllm.platforms import current_platform
@@ -25,9 +26,14 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker import utils as worker_utils
 
-IS_0_32 = hasattr(specs, "FullAttentionSpec")
+RELEASE = vllm.__version_tuple__[1]  # 32 for 0.32
+OURS = {
+    "kv_connector": "KVShmConnector",
+    "kv_connector_module_path": "kvshm.connector.vllm.connector",
+    "kv_role": "kv_both",
+}
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -56,18 +62,14 @@ def _base_config():
     atexit.register(shutil.rmtree, folder)
     (folder / "config.json").write_text(json.dumps(_LLAMA))
     (folder / "pytorch_model.bin").write_bytes(b"never read")
-    # On 0.35 it demands Triton, and on both it turns async scheduling off.
+    # On 0.35 it demands Triton, and on all it turns async scheduling off.
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
     config = c.VllmConfig(
         model_config=c.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True),
         device_config=c.DeviceConfig("cpu"),
-        kv_transfer_config=c.KVTransferConfig(
-            kv_connector="KVShmConnector",
-            kv_connector_module_path="kvshm.connector.vllm.connector",
-            kv_role="kv_both",
-        ),
+        kv_transfer_config=c.KVTransferConfig(**OURS),
     )
-    if IS_0_32:
+    if RELEASE < 35:
         managers.register_all_kvcache_specs(config)
     kv_cache_utils.init_none_hash(sha256)
     return config
@@ -104,12 +106,25 @@ def make_config(
     role="kv_both",
     settings=None,
     layout="LBHNC",
+    members=None,
 ):
+    """`members` of a MultiConnector: None for kvshm, or the name of a class in members.py."""
+    ours = OURS | {"kv_role": role, "kv_connector_extra_config": settings or {}}
+    other = {"kv_connector_module_path": "tests.simulation.members", "kv_role": role}
+    multi = members and {
+        "kv_connector": "MultiConnector",
+        "kv_connector_module_path": None,
+        "kv_role": role,
+        "kv_connector_extra_config": {
+            "connectors": [other | {"kv_connector": name} if name else ours for name in members]
+        },
+    }
     return changed(
         _base_config(),
         model_config={"max_model_len": max_tokens},
-        cache_config={"enable_prefix_caching": prefix_caching, "kv_cache_layout": layout}
-        | ({"mamba_cache_mode": "align" if prefix_caching else "none"} if IS_0_32 else {}),
+        cache_config={"enable_prefix_caching": prefix_caching}
+        | ({"kv_cache_layout": layout} if RELEASE >= 29 else {})
+        | ({"mamba_cache_mode": "align" if prefix_caching else "none"} if RELEASE < 35 else {}),
         scheduler_config={
             "max_num_batched_tokens": step_tokens,
             "max_num_scheduled_tokens": step_tokens,
@@ -123,7 +138,7 @@ def make_config(
             "pipeline_parallel_size": pipeline_ranks,
             "world_size": tensor_ranks * pipeline_ranks,
         },
-        kv_transfer_config={"kv_role": role, "kv_connector_extra_config": settings or {}},
+        kv_transfer_config=multi or ours,
     )
 
 
@@ -131,7 +146,7 @@ def _describe(layer, config):
     common = {"block_size": layer.block_tokens, "page_size_padded": layer.padded_bytes}
     if layer.kind == "recurrent":
         state = common | {"shapes": ((2 * layer.head_size,),), "dtypes": (layer.dtype,)}
-        if IS_0_32:
+        if RELEASE < 35:
             return specs.MambaSpec(**state, mamba_cache_mode=config.cache_config.mamba_cache_mode)
         caching = config.cache_config.enable_prefix_caching
         spec = specs.MambaSpec(**state)
@@ -142,7 +157,7 @@ def _describe(layer, config):
         "sliding": ("SlidingWindow", {"sliding_window": layer.window}),
         "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": layer.window}),
     }.get(layer.kind, ("FullAttention", {}))
-    if IS_0_32:
+    if RELEASE < 35:
         name = "MLAAttention" if layer.kind == "mla" else name
         return getattr(specs, f"{name}Spec")(**page, **window)
     spec = (specs.MLAAttentionSpec if layer.kind == "mla" else specs.AttentionSpec)(**page)
@@ -161,10 +176,12 @@ def plan_caches(config, layers_by_rank, spare_blocks):
     def plan(blocks):
         cache.num_gpu_blocks = cache.num_gpu_blocks_override = blocks
         memory = [1 << 40] * len(described)
-        if IS_0_32:
+        if RELEASE < 33:
             return kv_cache_utils.get_kv_cache_configs(config, described, memory)
         from vllm.v1.core import kv_cache_planning as planning
 
+        if RELEASE < 35:
+            return planning.get_kv_cache_configs(config, described, memory)
         groups = planning.get_global_kv_cache_groups(config, described)
         return planning.get_kv_cache_configs(config, described, memory, groups)
 
@@ -173,27 +190,48 @@ def plan_caches(config, layers_by_rank, spare_blocks):
 
 def longest_request_blocks(config, cache_config):
     groups = cache_config.kv_cache_groups
-    if not IS_0_32:
+    if RELEASE >= 35:
         return sum(group.max_allocated_blocks_per_request(config) for group in groups)
     kinds = [group.kv_cache_spec for group in groups]
     return sum(-(-kind.max_memory_usage_bytes(config) // kind.page_size_bytes) for kind in kinds)
 
 
 def allocate(config, cache_config, kernel_block_tokens=None):
+    if RELEASE < 29:
+        return _allocate_by_layer(cache_config, kernel_block_tokens)
     layout = config.cache_config.get_resolved_kv_cache_layout()
     kernel = kernel_block_tokens and [kernel_block_tokens] * len(cache_config.kv_cache_groups)
-    return allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel)
+    return worker_utils.allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel)
+
+
+def _allocate_by_layer(cache_config, kernel_block_tokens):
+    """Before 0.29 the runner did this itself, in each backend's shape. This is FlashAttention's."""
+    tensors = {}
+    for group in cache_config.kv_cache_groups:
+        for name in group.layer_names:
+            spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
+            page = torch.zeros(cache_config.num_blocks, spec.page_size_bytes, dtype=torch.int8)
+            if isinstance(spec, specs.MambaSpec):
+                tensors[name] = page[:, None, None]
+            else:
+                tokens = kernel_block_tokens or spec.block_size
+                shape = -1, spec.num_kv_heads, tokens, 2 * spec.head_size
+                tensors[name] = page.view(spec.dtype).view(shape)
+    return tensors
 
 
 def make_scheduler(config, cache_configs):
     cache_config = kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs)
     sizes = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
-    cache_config.hash_block_size = sizes[1]
-    cache_config.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
-        cache_config, config, *sizes
-    )
+    if RELEASE >= 32:
+        cache_config.hash_block_size = sizes[1]
+        cache_config.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+            cache_config, config, *sizes
+        )
     kind = AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
-    return kind(config, cache_config, _structured_outputs(), *sizes)
+    scheduler = kind(config, cache_config, _structured_outputs(), *sizes)
+    scheduler.get_kv_connector()  # as the engine does next
+    return scheduler
 
 
 @functools.cache

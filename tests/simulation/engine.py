@@ -5,18 +5,20 @@ A step checks every block that attention would read, and a block is poisoned as 
 
 import collections
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from kvshm.connector.vllm.connector import KVShmConnector
+from kvshm.connector.vllm.metadata import Jobs
+from tests.simulation.core import Core
 from tests.simulation.host import POISON
 
 FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
@@ -56,6 +58,8 @@ class Engine:
         self.workers, self.pages = [], []
         for rank, cache_config in enumerate(cache_configs):
             self._add_worker(rank, cache_config, layers_by_rank[rank])
+        self.core = Core(self)
+        self.updates = 0  # of the weights
         self.jobs = []  # those of every step
         self.copy_chance = 1.0
         self._aggregator = KVOutputAggregator(len(self.workers))
@@ -80,14 +84,18 @@ class Engine:
                 if not request.num_computed_tokens:  # one under way keeps the KV that it has
                     self._weights_of[name] = self.weights
             output = self.scheduler.schedule()
-            self.jobs.append(output.kv_connector_metadata)
+            everyone = getattr(
+                output.kv_connector_metadata, "metadata", [output.kv_connector_metadata]
+            )
+            self.jobs += [jobs for jobs in everyone if isinstance(jobs, Jobs)]
             self.seen["preemptions"] += len(output.preempted_req_ids)
             self._in_flight.append((output, self._execute(output)))
         if len(self._in_flight) >= (self.config.max_concurrent_batches if scheduled else 1):
             output, result = self._in_flight.popleft()
             self.scheduler.update_from_output(output, result)
-            self.seen["failed loads"] += len(result.kv_connector_output.failed_recving)
-            self.seen["loads"] += len(result.kv_connector_output.finished_recving or ())
+            for name in result.kv_connector_output.finished_recving or ():
+                self.seen["loads"] += 1
+                self.seen["failed loads"] += name in self.scheduler.failed_recving_kv_req_ids
             if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
                 drafts = [[0] * self.host.rng.randint(0, 3) for _ in result.req_ids]
                 self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
@@ -97,6 +105,9 @@ class Engine:
         self._poison([b for b in self._freed if not b.ref_cnt and b.block_hash is None])
         self._freed.clear()
 
+    def poison_all(self):
+        self._poison(self.pool.blocks)
+
     def check_idle(self):
         assert not self.scheduler.requests
         assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1, "a block leaked"
@@ -105,7 +116,7 @@ class Engine:
     def _add_worker(self, rank, cache_config, layers):
         config = configs.changed(self.config, parallel_config={"rank": rank})
         tensors = configs.allocate(config, cache_config)
-        self.workers.append(KVShmConnector(config, KVConnectorRole.WORKER, cache_config))
+        self.workers.append(make_worker(config, cache_config))
         self.workers[-1].register_kv_caches(tensors)
         self.pages.append([])
         for number, group in enumerate(cache_config.kv_cache_groups):
@@ -138,7 +149,7 @@ class Engine:
     def _execute(self, output):
         """The hooks in a model runner's order. Copies go on between any two."""
         self._poison([self.pool.blocks[number] for number in output.new_block_ids_to_zero or ()])
-        for copy in output.kv_cache_block_copies or ():
+        for copy in getattr(output, "kv_cache_block_copies", None) or ():
             for pages in (pages for rank_pages in self.pages for pages in rank_pages):
                 pages.words[copy.dst_block_id] = pages.words[copy.src_block_id]
         self.poison_freed()
@@ -212,19 +223,25 @@ def _attend(pages, table, kv, start):
     return (words[blocks, offsets] == kv[first:, None]).all()
 
 
+def make_worker(config, cache_config):
+    return KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+
+
 def report(worker, output, sampled):
     """What a rank sends back at the end of a step."""
-    results = worker.get_transfer_results(output.finished_req_ids)
+    if configs.RELEASE >= 30:
+        results = asdict(worker.get_transfer_results(output.finished_req_ids))
+    else:
+        results = {"finished_recving": worker.get_finished(output.finished_req_ids)[1]}
     connector_output = KVConnectorOutput(
-        finished_sending=results.finished_sending or None,
-        finished_recving=results.finished_recving or None,
-        failed_recving=results.failed_recving,
+        **results,
         invalid_block_ids=worker.get_block_ids_with_load_errors(),
         kv_connector_worker_meta=worker.build_connector_worker_meta(),
     )
     worker.clear_connector_metadata()
     names = list(output.num_scheduled_tokens)
-    fields = {"req_id_to_index": {n: i for i, n in enumerate(names)}} if configs.IS_0_32 else {}
+    indexes = {name: number for number, name in enumerate(names)}
+    fields = {"req_id_to_index": indexes} if configs.RELEASE < 34 else {}
     return ModelRunnerOutput(
         req_ids=names, sampled_token_ids=sampled, kv_connector_output=connector_output, **fields
     )

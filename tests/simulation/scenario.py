@@ -1,6 +1,5 @@
 """One seed: a model, one or two engines, their traffic, and all that goes wrong around them."""
 
-import contextlib
 import itertools
 import random
 
@@ -28,6 +27,9 @@ _FAMILIES = (
     ("recurrent", "full"),
     ("recurrent", "full", "sliding"),
 )
+_FAULTS = ["abort"] * 4 + ["preempt", "reset", "sleep", "reload", "stick", "stall", "kill"]
+_ONE_GROUP = ("full",), ("sliding",)
+_MEMBERS = [None] * 4 + [(None, "Shortener"), ("Shortener", None)]
 
 
 class Scenario:
@@ -69,7 +71,7 @@ class Scenario:
 
     def _start_engines(self):
         rng = self.rng
-        kinds = rng.choice(_FAMILIES)
+        kinds = rng.choice(_FAMILIES if configs.RELEASE >= 30 else _ONE_GROUP)
         recurrent = "recurrent" in kinds
         block_tokens = rng.choice([4, 8])
         differ = len(kinds) > 1 and not recurrent and rng.random() < 0.4
@@ -96,6 +98,7 @@ class Scenario:
             [["kv_both"]] * (1 if prefix_caching else 4)
             + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
         )
+        members = rng.choice(_MEMBERS)
         for role in roles:
             config = configs.make_config(
                 max_tokens=MAX_TOKENS,
@@ -106,6 +109,7 @@ class Scenario:
                 **{"pipeline_ranks" if piped else "tensor_ranks": ranks},
                 role=role,
                 settings={"save_decode_cache": self.save_decode, "kvshm.mq_timeout": 1},
+                members=members,
             )
             config.speculative_config = configs.ngram() if speculates else None
             config.cache_config.prefix_match_unit = 2 if fine_hashes else None
@@ -123,6 +127,7 @@ class Scenario:
             f"prefix caching {'on' if prefix_caching else 'off'}",
             *["differing blocks"] * (len({layer.block_tokens for layer in layers}) > 1),
             *["speculation"] * speculates,
+            *([f"kvshm as member {members.index(None)}"] if members else []),
             *["save_decode_cache"] * self.save_decode,
             *sorted({type(engine.scheduler).__name__ for engine in self.engines}),
         ]
@@ -157,35 +162,72 @@ class Scenario:
         )
         if option == "resumable" and {"recurrent", "speculation"} & set(self.traits):
             option = None  # vLLM itself then computes past the tokens that the stream keeps
+        if option == "resumable" and engine.config.max_concurrent_batches > 1:
+            option = None  # vLLM itself loses a stream that it preempts with a step in flight
         options = {option: value} if option else {}
         if option in ("skip_save", "skip_load", "max_offload_tokens"):
             options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}
+        is_multi = engine.config.kv_transfer_config.kv_connector == "MultiConnector"
+        if is_multi and not option and rng.random() < 0.5:
+            prompt = [*prompt[: len(prompt) // 8 * 8], 7]  # cut to a chunk's edge
+            options = {"params": {"cut": 1}}
         request = engine.add(name, prompt, new_tokens, **options)
+        self.seen["shortened prompts"] += (is_cut := request.num_prompt_tokens < len(prompt))
         role = engine.config.kv_transfer_config.kv_role
         if role != "kv_producer" and option not in ("skip_load", "logprobs", "resumable"):
             self._may_load.add(name)
         if role != "kv_consumer" and option not in ("skip_save", "resumable"):
-            limit = MAX_TOKENS if self.save_decode else len(prompt)
+            limit = MAX_TOKENS if self.save_decode and not is_cut else request.num_prompt_tokens
             limit = min(limit, value) if option == "max_offload_tokens" else limit
             self._storing[name] = engine, request, engine.kv_of(request), limit
 
     def _fault(self):
-        fault = self.rng.choice(["abort"] * 4 + ["preempt", "reset", "stick", "stall", "kill"])
+        fault = self.rng.choice(_FAULTS)
         engine = self.rng.choice(self.engines)
         if fault == "abort":
             self._abort(engine.scheduler)
         elif fault == "preempt":
-            with contextlib.suppress(RuntimeError):  # raised after it has, if any block is held
-                engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+            self._empty(engine, lambda: engine.core.reset_prefix_cache(True))
+        elif fault == "sleep":
+            self._empty(engine, lambda: engine.core.nap(self.rng))
         elif fault == "reset":
-            emptied = engine.scheduler.reset_prefix_cache(reset_connector=True)
-            if emptied or not engine.config.cache_config.enable_prefix_caching:
-                engine.weights = self.rng.getrandbits(40)
+            self._change_weights(engine, engine.core.reset_prefix_cache(False, True))
+        elif fault == "reload":
+            engine.core.reload_weights()
+            resets = self.rng.random() < 0.7
+            emptied = resets and self._empty(engine, lambda: engine.core.reset_prefix_cache(True))
+            self._change_weights(engine, emptied)
         elif fault == "stick":
             self.rng.choice(self.host.lanes).stuck = True
         else:
             getattr(self.host, fault)()
         self.seen[fault] += 1
+
+    def _empty(self, engine, reset):
+        """With a healthy server, only what would stop it without kvshm may stop a reset."""
+        host, scheduler = self.host, engine.scheduler
+        if is_prompt := self.rng.random() < 0.5:
+            host.run_copies()
+        is_healthy = is_prompt and host.answers and not any(lane.stuck for lane in host.lanes)
+        is_vllms_doing = any(request.resumable for request in scheduler.requests.values()) or (
+            engine.config.kv_transfer_config.kv_connector == "MultiConnector"
+            and scheduler.defer_block_free
+        )
+        self.seen["resets with blocks held"] += scheduler.connector.has_pending_push_work()
+        self.seen["resets with a hit waiting"] += any(
+            request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            for request in scheduler.requests.values()
+        )
+        try:
+            return reset()
+        except RuntimeError as error:
+            assert "Failed to reset" in str(error) and (is_vllms_doing or not is_healthy), error
+            return False
+
+    def _change_weights(self, engine, emptied):
+        """Not while vLLM's own cache would still serve the old ones' KV."""
+        if emptied or not engine.config.cache_config.enable_prefix_caching:
+            engine.weights = self.rng.getrandbits(40)
 
     def _abort(self, scheduler):
         by_status = {
@@ -263,7 +305,7 @@ class Scenario:
         for job in jobs.loads:
             assert job.request_id in self._may_load, f"{job.request_id} must not load"
             assert job.retrieve, "a hit was promised that could not be loaded"
-        for job in jobs.stores:
+        for job in jobs.stores if jobs.updates.get(0, 0) == engine.updates else ():
             weights = self._weights_of.setdefault(job.store.namespace, engine.weights)
             assert weights == engine.weights, "two sets of weights share a namespace"
             namespace, keys = job.store.namespace, job.store.keys

@@ -1,0 +1,46 @@
+"""Whether a hit may load now. A load holds blocks while it waits, and vLLM cannot preempt it."""
+
+from typing import Any
+
+from kvshm.connector.vllm.holds import Holds
+from kvshm.connector.vllm.model import Model
+from kvshm.connector.vllm.request import Tracked
+from kvshm.transport.plan import Direction
+
+
+class Admission:
+    def __init__(self, model: Model, pool: Any, holds: Holds) -> None:
+        self.parked: dict[str, Tracked] = {}  # LOADING or LOADED
+        # Streaming-input sessions hold blocks in the same way. In a full pool a load and a stream
+        # could each wait for the other's blocks for ever, so the two never meet.
+        self.streams: set[str] = set()
+        self._model, self._holds = model, holds
+        self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
+        self._has_queue = False  # a hit of this step waits for room
+        self._is_stuck: bool | None = None  # found out once a step, if at all
+
+    def grant(self, tokens: int) -> int | None:
+        """All of a hit's tokens, none of them, or None for it to wait."""
+        if self.streams or self._holds.late_loads:  # the next load would queue behind a late one
+            return 0
+        # Once a hit waits for room, later ones wait behind it, or small ones could starve it.
+        if not self._has_queue and self._has_room(tokens):
+            return tokens
+        if self._is_stuck is None:
+            self._is_stuck = self._holds.has_orphaned(Direction.LOAD)
+        self._has_queue = not self._is_stuck
+        return None if self._has_queue else 0
+
+    def stream_must_wait(self, request_id: str) -> bool:
+        return bool(self.parked) and request_id in self.streams
+
+    def end_step(self) -> None:
+        self._has_queue, self._is_stuck = False, None
+
+    def _has_room(self, tokens: int) -> bool:
+        """Should the server stall, the held destinations must leave room to recompute a request.
+
+        One load may always run, or a pool sized for a single longest request would never hit.
+        """
+        held = self._holds.load_blocks
+        return not held or held + self._model.hit_blocks(tokens) <= self._budget_blocks

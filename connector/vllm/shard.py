@@ -1,0 +1,53 @@
+"""A rank's KV tensors: where their blocks are, and what decides the meaning of their bytes."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvshm.connector import tensors
+from kvshm.connector.vllm import compat
+from kvshm.connector.vllm.identity import digest
+from kvshm.connector.vllm.metadata import Shard
+from kvshm.shm_layout.errors import Error
+
+
+def describe(
+    config: Any, kv_cache_config: Any, kv_caches: dict[str, Any]
+) -> tuple[tensors.PagedTensors, Shard]:
+    layers = config.compilation_config.static_forward_context.values()
+    # On 0.35 nothing in the scheduler's configuration tells of these layers.
+    if any(map(compat.attends_to_its_future, layers)):
+        raise Error("the model has no causal KV cache")
+    num_blocks = kv_cache_config.num_blocks
+    groups = [
+        [
+            _paged(name, kv_caches.get(name), spec, num_blocks)
+            for name, spec in compat.layer_specs(group).items()
+        ]
+        for group in kv_cache_config.kv_cache_groups
+    ]
+    paged = tensors.describe(groups, num_blocks)
+    signature = digest(paged.signature, _backends(layers), _processor(paged))
+    host = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return paged, Shard(paged.memory.block_bytes, signature, host)
+
+
+def _paged(name: str, tensor: Any, spec: Any, num_blocks: int) -> tuple[Any, int]:
+    if not (rows := compat.rows_per_block(tuple(getattr(tensor, "shape", ())), spec, num_blocks)):
+        raise Error(f"the KV of layer {name} is not paged as [block, head, token, data]")
+    return tensor, rows
+
+
+def _backends(layers: Any) -> list[str]:
+    """The backend decides what the bytes within a page mean."""
+    backends = (layer.get_attn_backend() for layer in layers if hasattr(layer, "get_attn_backend"))
+    return sorted({f"{backend.__module__}.{backend.__qualname__}" for backend in backends})
+
+
+def _processor(paged: tensors.PagedTensors) -> object:
+    """A backend may pack pages for the processor that it runs on."""
+    if paged.memory.on_gpu:
+        return torch.cuda.get_device_capability(paged.torch_device)
+    return platform.machine(), torch.backends.cpu.get_cpu_capability()

@@ -1,19 +1,19 @@
 """The parts of the key that need no running engine, from real configurations of each vLLM."""
 
-import logging
+import json
 import os
 import shutil
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from tests.engine.configs import build_config, identify
 from tests.engine.harness import Host
+from tests.engine.release_0_1_0 import cases as released
+from tests.support import releases
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
-NEWEST_VLLM = Path(sys.prefix) / "extras" / "vllm-0.35"
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
 DIFFERENT = {
     "dtype": {"dtype": "float16"},
@@ -71,49 +71,6 @@ PRIVATE = {
 }
 
 
-def build_config(model, then=(), media=None, commit=None, suffix="", **arguments):
-    """`then` sets what vLLM resolves later in its start, or refuses for this tiny model."""
-    from huggingface_hub import ResolvedRevision
-    from vllm import EngineArgs
-    from vllm.config import MultiModalConfig
-    from vllm.platforms import current_platform
-
-    # The CPU platform would undo a GPU's settings, and on 0.35 demands Triton.
-    type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
-    defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 2048}
-    config = EngineArgs(model, **defaults | arguments).create_engine_config()
-    for path, value in dict(then).items():
-        section, name = path.split(".")
-        assert hasattr(getattr(config, section), name), path
-        setattr(getattr(config, section), name, value)
-    if media:
-        config.model_config.multimodal_config = MultiModalConfig(**media)
-    if commit:
-        config.model_config.model = "org/model"
-        config.model_config.revision = ResolvedRevision(commit)
-    config.instance_id += suffix
-    return config
-
-
-def identify(model, env=(), release=None, while_starting=None, **arguments):
-    import time
-    from unittest.mock import patch
-
-    import vllm
-
-    from kvshm.connector.vllm import identity
-
-    with patch.dict(os.environ, env), patch.object(identity, "log", spec=logging.Logger) as log:
-        config = build_config(model, **arguments)
-        if while_starting:
-            time.sleep(0.02)  # files are stamped by a coarser clock
-            Path(model, while_starting).touch()
-        with patch.object(vllm, "__version__", release or vllm.__version__):
-            found = identity.engine_identity(config)
-    warnings = [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
-    return SimpleNamespace(identity=found, warnings=warnings)
-
-
 def release():
     import vllm
 
@@ -127,10 +84,8 @@ def processes(request, host, other_host, tmp_path_factory):
         with host.fork() as one, other_host.fork() as two:
             yield one, two
         return
-    assert NEWEST_VLLM.exists(), "run `make test`, which installs it"
-    env = {"PYTHONPATH": str(NEWEST_VLLM), "VLLM_TARGET_DEVICE": "cpu"}
     with (
-        Host(tmp_path_factory.mktemp("host"), env) as newest,
+        Host(tmp_path_factory.mktemp("host"), releases.environment(request.param)) as newest,
         newest.fork() as one,
         newest.fork() as two,
     ):
@@ -156,6 +111,16 @@ def test_each_part_of_the_key_gives_another_identity_that_a_second_process_repea
     for name, found in first.items():
         assert not found.warnings, name
         assert names_by_identity.setdefault(found.identity, name) == name
+
+
+def test_the_identities_of_release_0_1_0_stand(processes):
+    one, _ = processes
+    golden = json.loads((released.FOLDER / "identities.json").read_text())[one.call(release)[:4]]
+    found = {
+        name: one.call(identify, released.CONFIGURED_MODEL, **case).identity.hex()
+        for name, case in released.CONFIGURATIONS.items()
+    }
+    assert found == golden
 
 
 @pytest.mark.parametrize("case", SAME)

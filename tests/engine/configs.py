@@ -1,0 +1,51 @@
+"""vLLM's real configurations, without an engine. These functions run within a host's process."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+
+def build_config(model, then=(), media=None, commit=None, suffix="", **arguments):
+    """`then` sets what vLLM resolves later in its start, or refuses for this tiny model."""
+    from huggingface_hub import ResolvedRevision
+    from vllm import EngineArgs
+    from vllm.config import MultiModalConfig
+    from vllm.platforms import current_platform
+
+    # The CPU platform would undo a GPU's settings, and on 0.35 demands Triton.
+    type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+    defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 2048}
+    config = EngineArgs(model, **defaults | arguments).create_engine_config()
+    if media is not None:
+        config.model_config.multimodal_config = MultiModalConfig(**media)
+    for path, value in dict(then).items():
+        *steps, name = path.split(".")
+        section = config
+        for step in steps:
+            section = getattr(section, step)
+        assert hasattr(section, name), path
+        setattr(section, name, value)
+    if commit:
+        config.model_config.model = "org/model"
+        config.model_config.revision = ResolvedRevision(commit)
+    config.instance_id += suffix
+    return config
+
+
+def identify(model, env=(), release=None, while_starting=None, **arguments):
+    import vllm
+
+    from kvshm.connector.vllm import identity
+
+    with patch.dict(os.environ, env), patch.object(identity, "log", spec=logging.Logger) as log:
+        config = build_config(model, **arguments)
+        if while_starting:
+            time.sleep(0.02)  # files are stamped by a coarser clock
+            Path(model, while_starting).touch()
+        with patch.object(vllm, "__version__", release or vllm.__version__):
+            found = identity.engine_identity(config)
+    warnings = [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
+    return SimpleNamespace(identity=found, warnings=warnings)

@@ -1,43 +1,34 @@
 """All that an engine's KV depends on, besides the request. When in doubt, nothing is shared."""
 
+import copy
 import dataclasses
 import enum
 import hashlib
 import logging
 import os
+import re
 import secrets
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import vllm
 import vllm.envs
+from vllm.v1.core import kv_cache_utils
 
+from kvshm.connector.vllm import built_with, fields
+from kvshm.connector.vllm.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
 from kvshm.connector.vllm.fingerprint import File, changed_since, fingerprint, list_files
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
 
-# By section of vLLM's configuration. A release that lacks a field has it as None.
-_FIELDS = {
-    "model_config": """dtype quantization quantization_config max_model_len disable_sliding_window
-        model_impl model_class_overrides code_revision runner_type convert_type
-        override_attention_dtype""",
-    "cache_config": """cache_dtype kv_cache_layout kv_cache_dtype_skip_layers sliding_window
-        mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode use_replayssm use_kda_recoverssm
-        replayssm_buffer_len kv_sharing_fast_prefill swa_bounded_replay prefix_caching_hash_algo""",
-    "load_config": "load_format ignore_patterns model_loader_extra_config",
-    "parallel_config": """tensor_parallel_size pipeline_parallel_size decode_context_parallel_size
-        prefill_context_parallel_size cp_kv_cache_interleave_size worker_cls""",
-    "attention_config": "backend backend_per_kind indexer_kv_dtype use_non_causal",
-    "speculative_config": "method",
-    "lora_config": "lora_dtype target_modules enable_tower_connector_lora enable_embedding_modules",
-    "model_config.multimodal_config": """mm_processor_kwargs media_io_kwargs video_pruning_rate
-        video_pruning_method mm_hasher_algorithm mm_encoder_attn_dtype mm_device_do_normalize
-        mm_encoder_fp8_scale_path""",
-}
-_VARIABLES = """VLLM_SSM_CONV_STATE_LAYOUT VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT VLLM_MLA_DISABLE
-    VLLM_PP_LAYER_PARTITION VLLM_BATCH_INVARIANT"""
+_METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
+_MAX_ADAPTERS = 16384
+# The text of these tells all that they hold.
+_EXACT_TYPES = type(None), bool, int, float, str, bytes, torch.dtype
 # Other loaders take the weights from somewhere besides the model's own files.
 _FILE_LOADERS = """auto hf safetensors fastsafetensors instanttensor pt mistral gguf bitsandbytes
     sharded_state runai_streamer runai_streamer_sharded dummy"""
@@ -51,26 +42,12 @@ def digest(*facts: object) -> bytes:
 
 def engine_identity(config: Any) -> bytes:
     try:
-        weights = _weights(config)
-    except (Error, OSError) as error:
-        log.warning("kvshm: this engine's entries are its own, and end with it: %s", error)
-        weights = secrets.token_hex(16)
-    if (
-        "xxhash" in config.cache_config.prefix_caching_hash_algo
-        and "PYTHONHASHSEED" not in os.environ
-    ):
-        log.warning(
-            "kvshm: vLLM seeds xxhash at random, which rules out hits across restarts and engines; "
-            "set PYTHONHASHSEED, or use --prefix-caching-hash-algo sha256"
-        )
-    settings = {}
-    for section, names in _FIELDS.items():
-        holder = config
-        for step in section.split("."):
-            holder = getattr(holder, step, None)
-        settings[section] = {name: getattr(holder, name, None) for name in names.split()}
-    settings["variables"] = {name: getattr(vllm.envs, name, None) for name in _VARIABLES.split()}
-    return digest(vllm.__version__, weights, config.model_config.hf_config.to_dict(), settings)
+        _warn_of_random_seed(config)
+        return digest(*_facts(config))
+    except Exception as error:  # an unknown field can hold anything, and vLLM must still serve
+        reason = error if isinstance(error, Error | OSError) else repr(error)
+        log.warning("kvshm: this engine's entries are its own, and end with it: %s", reason)
+        return secrets.token_bytes(32)
 
 
 class _Adapter(NamedTuple):
@@ -84,42 +61,117 @@ class Adapters:
 
     def __init__(self, config: Any) -> None:
         self._started_ns = _started_ns(config)
-        self._known: dict[int, _Adapter] = {}
-        self._uncached: set[int] = set()
+        self._known: OrderedDict[int, _Adapter | None] = OrderedDict()  # None runs uncached
+        self._highest_forgotten = 0
+        sections = fields.values(config, "keyed_for_adapters").values()
+        self._settings = "".join(f" {k}={v}" for found in sections for k, v in found.items() if v)
 
     def identify(self, lora: Any) -> str | None:
         """None for an adapter whose weights in the workers cannot be known: it runs uncached."""
-        number, path = lora.lora_int_id, Path(os.path.expanduser(lora.lora_path))
-        if number in self._uncached:
+        number = lora.lora_int_id
+        adapter = self._known[number] = self._check(lora)
+        self._known.move_to_end(number)
+        if len(self._known) > _MAX_ADAPTERS:
+            forgotten, _ = self._known.popitem(last=False)
+            self._highest_forgotten = max(self._highest_forgotten, forgotten)
+        if not adapter:
+            return None
+        return f"{adapter.fingerprint} {lora.is_3d_lora_weight}{self._settings}"
+
+    def _check(self, lora: Any) -> _Adapter | None:
+        known = self._known.get(lora.lora_int_id)
+        if not known and lora.lora_int_id in self._known:
             return None
         try:
+            path = Path(os.path.expanduser(lora.lora_path))
             files = list_files(path)
-            if not (known := self._known.get(number)):
-                known = self._known[number] = self._first_use(lora.lora_name, path, files)
+            known = known or self._first_use(lora, path, files)
             if known.files == files and not (known.private and lora.load_inplace):
-                return f"{known.fingerprint} {lora.is_3d_lora_weight}"
+                return known
             reason = "its weights have been replaced; load it under a new name"
         except (OSError, ValueError) as error:
             reason = f"its files cannot be read ({error!r}); use a local folder"
         log.warning("kvshm: the adapter %r runs uncached: %s", lora.lora_name, reason)
-        self._uncached.add(number)
         return None
 
-    def _first_use(self, name: str, path: Path, files: list[File]) -> _Adapter:
+    def _first_use(self, lora: Any, path: Path, files: list[File]) -> _Adapter:
         found = fingerprint(files)
-        if not changed_since(path, self._started_ns):
+        if lora.lora_int_id <= self._highest_forgotten:
+            reason = "may have the number of an earlier one"
+        elif changed_since(path, self._started_ns):
+            reason = "is newer than this engine"
+        else:
             return _Adapter(files, found, private=False)
-        log.info("kvshm: the adapter %r is newer than this engine, and shares with no other", name)
+        log.info("kvshm: the adapter %r %s, and shares with no other", lora.lora_name, reason)
         return _Adapter(files, secrets.token_hex(16), private=True)
+
+
+def _facts(config: Any) -> list[object]:
+    """Raises `Error` where they cannot be known."""
+    if reason := next(fields.reasons(config, "private"), None):
+        raise Error(reason)
+    settings = fields.values(config, "keyed")
+    settings["variables"] = _variables(VARIABLES)
+    facts = [vllm.__version__, _weights(config), config.model_config.hf_config.to_dict(), settings]
+    # An engine with none of these has the key of release 0.1.0, and hits what that stored.
+    if additions := _additions(config):
+        facts.append(additions)
+    return facts
+
+
+def _additions(config: Any) -> dict[str, object]:
+    found = fields.set_and_not_known_harmless(config)
+    for name, usual in VARIABLES_IF_NOT.items():
+        if (value := getattr(vllm.envs, name, usual)) != usual:
+            found[name] = value
+    if built_tokens := built_with.length_before_fitting(config.model_config):
+        found["built_tokens"] = built_tokens
+    if (tuning := built_with.temperature_tuning(config.model_config)) is not None:
+        found["temperature_tuning"] = tuning
+    if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
+        found["draft_settings"] = fields.values(config, "keyed_for_drafts")
+        found["draft_variables"] = _variables(DRAFT_VARIABLES)
+        found["draft"] = digest(*_facts(_as_its_draft(config)))
+    return {name: _exact(value, name) for name, value in found.items()}
+
+
+def _variables(names: str) -> dict[str, object]:
+    return {name: getattr(vllm.envs, name, None) for name in names.split()}
+
+
+def _as_its_draft(config: Any) -> Any:
+    draft, config = config.speculative_config, copy.copy(config)
+    if not draft.draft_model_config:
+        raise Error(f"the weights of its drafter ({draft.method}) cannot be known")
+    config.model_config, config.speculative_config = draft.draft_model_config, None
+    config.load_config = draft.draft_load_config or config.load_config
+    return config
+
+
+def _warn_of_random_seed(config: Any) -> None:
+    if "PYTHONHASHSEED" in os.environ:
+        return
+    if not hasattr(kv_cache_utils, "DEFAULT_NONE_HASH_SEED"):
+        seeded, remedy = "its block hashes", "use vLLM 0.29 or later"
+    elif "xxhash" in config.cache_config.prefix_caching_hash_algo:
+        seeded, remedy = "xxhash", "use --prefix-caching-hash-algo sha256"
+    else:
+        return
+    log.warning(
+        "kvshm: vLLM seeds %s at random, which rules out hits across restarts and engines; "
+        "set PYTHONHASHSEED=0 for every engine, or %s",
+        seeded,
+        remedy,
+    )
 
 
 def _weights(config: Any) -> object:
     model, loader = config.model_config, str(config.load_config.load_format)
-    if config.weight_transfer_config or config.parallel_config.worker_extension_cls:
-        raise Error("weight transfer or a worker extension can update its weights while it runs")
     if model.model_weights or loader not in _FILE_LOADERS.split():
         source = model.model_weights or f"the {loader} loader"
         raise Error(f"weights from {source} cannot be fingerprinted; use a local copy")
+    if loader == "dummy" and config.parallel_config.enable_elastic_ep:
+        raise Error("an elastic rank starts with dummy weights, and then takes those of its peers")
     seed = model.seed if loader == "dummy" else None
     if (path := Path(model.model)).exists():
         found = fingerprint(list_files(path))
@@ -130,8 +182,13 @@ def _weights(config: Any) -> object:
     commit = getattr(model.revision, "resolved", None)
     if not commit and not model.hf_config_path:  # else the configuration is another repository's
         commit = getattr(model.hf_config, "_commit_hash", None)
+    if not commit and re.fullmatch("[0-9a-f]{40}", model.revision or ""):
+        commit = str(model.revision)
     if not commit:
-        raise Error(f"the revision of {model.model} is unknown; use a local copy")
+        raise Error(
+            f"the revision of {model.model} is unknown; pass a commit as --revision, "
+            "or use a local copy"
+        )
     return model.model, commit, seed
 
 
@@ -141,13 +198,34 @@ def _started_ns(config: Any) -> int:
     return int(time_ns) if time_ns.isdecimal() else 0  # if unknown, every file counts as changed
 
 
+def _exact(value: Any, name: str) -> object:
+    """Like `_plain`, for a value that may be anything: two that differ never get one form."""
+    if isinstance(value, enum.Enum):
+        return type(value).__name__, value.name
+    if type(value) in _EXACT_TYPES:
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        found = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return type(value).__name__, _exact(found, name)
+    if isinstance(value, Mapping):
+        return "mapping", sorted(ascii(_exact(item, name)) for item in value.items())
+    if isinstance(value, set | frozenset):
+        return "set", sorted(ascii(_exact(item, name)) for item in value)
+    if isinstance(value, list | tuple):
+        return "list", [_exact(item, name) for item in value]
+    raise Error(
+        f"vLLM's setting {name.lstrip('.')} holds a {type(value).__name__}, which cannot be "
+        "compared between engines; leave it unset"
+    )
+
+
 def _plain(value: Any) -> object:
     """A form whose text is the same in every process."""
     if isinstance(value, enum.Enum):
         return value.name
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return type(value).__name__, _plain(fields)
+        found = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return type(value).__name__, _plain(found)
     if isinstance(value, Mapping):
         items = ((str(k), _plain(v)) for k, v in value.items() if k not in _PROVENANCE)
         return sorted(items, key=lambda item: item[0])

@@ -3,11 +3,15 @@
 import json
 import os
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from tests.engine.configs import build_config, identify
+from kvshm.connector.vllm import fields
+from kvshm.connector.vllm.field_table import DRAFT_VARIABLES, SECTIONS, VARIABLES, VARIABLES_IF_NOT
+from kvshm.shm_layout.errors import Error
+from tests.engine.configs import build_config, declared_fields, identify
 from tests.engine.harness import Host
 from tests.engine.release_0_1_0 import cases as released
 from tests.support import releases
@@ -15,6 +19,16 @@ from tests.support import releases
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "factor": 2.0,
+    "original_max_position_embeddings": 2048,
+    "short_factor": [1.0] * 32,
+    "long_factor": [2.0] * 32,
+}
+LOOP = []
+LOOP.append(LOOP)
 DIFFERENT = {
     "dtype": {"dtype": "float16"},
     "quantization": {"quantization": "fp8"},
@@ -46,10 +60,24 @@ DIFFERENT = {
     "image processing": {"media": {"mm_processor_kwargs": {"max_pixels": 100}}},
     "other image processing": {"media": {"mm_processor_kwargs": {"max_pixels": 200}}},
     "hash": {"prefix_caching_hash_algo": "sha256_cbor"},
-    "release": {"release": "0.33.0"},
+    "release": {"release": "0.99.0"},
     "hub commit": {"commit": "a" * 40},
     "other hub commit": {"commit": "b" * 40},
+    "commit by name": {
+        "then": {"model_config.model": "org/model", "model_config.revision": "c" * 40}
+    },
+    "additional": {"additional_config": {"scale": 1}},
+    "other additional": {"additional_config": {"scale": {"name_or_path": "a", 1: {"x", "y"}}}},
+    "third additional": {"additional_config": {"scale": {"name_or_path": "b", 1: {"x", "y"}}}},
+    "simulated routing": {"env": {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}},
+    "video decoder": {"env": {"VLLM_VIDEO_LOADER_BACKEND": "opencv_dynamic"}},
+    "unknown field": {"unknown": ("", 2, {"default": 1})},
+    "unknown field, otherwise": {"unknown": ("", {"a", "b", "c"}, {"default": 1})},
+    "unknown field turned off": {"unknown": ("cache_config", False, {"default": True})},
+    "unknown field, nested": {"unknown": ("compilation_config.pass_config", 2, {"default": 1})},
+    "unknown default": {"unknown": ("model_config", 1, {"default_factory": int})},
 }
+SINCE = {"layout": "0.29"}
 SAME = {
     "name": {"served_model_name": "other"},
     "seed": {"seed": 1},
@@ -59,6 +87,12 @@ SAME = {
     "data parallel": {"data_parallel_size": 2},
     "data-parallel rank": {"suffix": "_dp1"},
     "log file": {"while_starting": "serve.log"},
+    "kernels": {"additional_config": {"gdn_prefill_backend": "triton"}, "moe_backend": "triton"},
+    "compilation": {"enforce_eager": False},
+    "sampling": {"override_generation_config": {"temperature": 0.5}},
+    "fitted length": {"max_model_len": -1, "then": {"model_config.max_model_len": 2048}},
+    "unknown field at its default": {"unknown": ("cache_config", 1, {"default": 1})},
+    "unknown empty list": {"unknown": ("", [], {"default_factory": list})},
 }
 PRIVATE = {
     "changed while the engine was starting": {"while_starting": "model.safetensors"},
@@ -68,28 +102,46 @@ PRIVATE = {
     "the tensorizer loader": {"then": {"load_config.load_format": "tensorizer"}},
     "s3://bucket/model": {"then": {"model_config.model_weights": "s3://bucket/model"}},
     "revision of org/model is unknown": {"then": {"model_config.model": "org/model"}},
+    "elastic": {"load_format": "dummy", "then": {"parallel_config.enable_elastic_ep": True}},
+    "novel holds a SimpleNamespace": {"unknown": ("", [SimpleNamespace()], {"default": None})},
+    "RecursionError": {"unknown": ("", LOOP, {"default": None})},
+}
+UNCACHED = {
+    "no causal KV": {"then": {"attention_config.use_non_causal": True}},
+    "no causal KV cache": {"media": {"mm_encoder_only": True}},
+    "pooling needs every token": {"runner": "pooling", "pooler_config": {"pooling_type": "MEAN"}},
+    "scheduler of its own": {
+        "tensor_parallel_size": 2,
+        "then": {"parallel_config.distributed_executor_backend": "external_launcher"},
+    },
 }
 
 
-def release():
+def version():
     import vllm
 
     return vllm.__version__
 
 
-@pytest.fixture(scope="module", params=["0.32", "0.35"])
-def processes(request, host, other_host, tmp_path_factory):
+@pytest.fixture(scope="module", params=releases.params())
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def processes(release, host, other_host, tmp_path_factory):
     """Two processes of a release. On 0.32 they share nothing, not even Python's hash seed."""
-    if request.param == "0.32":
+    if release == releases.INSTALLED:
         with host.fork() as one, other_host.fork() as two:
             yield one, two
         return
+    env = releases.environment(release) | ({"PYTHONHASHSEED": "0"} if release < "0.29" else {})
     with (
-        Host(tmp_path_factory.mktemp("host"), releases.environment(request.param)) as newest,
-        newest.fork() as one,
-        newest.fork() as two,
+        Host(tmp_path_factory.mktemp("host"), env) as own,
+        own.fork() as one,
+        own.fork() as two,
     ):
-        assert one.call(release).startswith("0.35")
+        assert one.call(version).startswith(release)
         yield one, two
 
 
@@ -98,10 +150,44 @@ def copy(llama, tmp_path):
     return str(shutil.copytree(llama, tmp_path / "copy"))
 
 
+def test_every_field_is_classified(processes):
+    unclassified, unopened = [], []
+    for path, declared in processes[0].call(declared_fields).items():
+        unclassified += [(path, name) for name in declared.keys() - fields.classified(path)]
+        harmless = fields.names(SECTIONS[path], "harmless")
+        unopened += [(path, name) for name in harmless if declared.get(name)]
+    assert not unclassified, "add these to connector/vllm/field_table.py"
+    assert not unopened, "these hold sections, which need rows of their own"
+
+
+def names_in_release(model):
+    import vllm.envs
+
+    found = {(path, name) for path, names in declared_fields().items() for name in names}
+    found |= {("model_config", name) for name in vars(build_config(model).model_config)}
+    return found | {("variables", name) for name in vllm.envs.environment_variables}
+
+
+@pytest.mark.full
+def test_the_table_names_each_field_once_and_none_that_no_release_has(llama, tmp_path):
+    existing = set()
+    for release in releases.RELEASES:
+        with Host(tmp_path / release, releases.environment(release)) as host:
+            existing |= host.run(names_in_release, llama)
+    variables = *VARIABLES.split(), *DRAFT_VARIABLES.split(), *VARIABLES_IF_NOT
+    listed = [("variables", name) for name in variables]
+    for path, row in SECTIONS.items():
+        if path != "additional_config":  # whose entries no class declares
+            listed += [(path, name) for name in fields.names(row, *row._fields)]
+    assert len(set(listed)) == len(listed)
+    assert not set(listed) - existing
+
+
 def test_each_part_of_the_key_gives_another_identity_that_a_second_process_repeats(
-    processes, llama
+    release, processes, llama
 ):
-    cases = {"default": {}} | DIFFERENT
+    cases = {name: case for name, case in DIFFERENT.items() if release >= SINCE.get(name, "")}
+    cases["default"] = {}
     first, second = (
         {name: process.call(identify, llama, **case) for name, case in cases.items()}
         for process in processes
@@ -113,9 +199,11 @@ def test_each_part_of_the_key_gives_another_identity_that_a_second_process_repea
         assert names_by_identity.setdefault(found.identity, name) == name
 
 
-def test_the_identities_of_release_0_1_0_stand(processes):
+def test_the_identities_of_release_0_1_0_stand(release, processes):
     one, _ = processes
-    golden = json.loads((released.FOLDER / "identities.json").read_text())[one.call(release)[:4]]
+    golden = json.loads((released.FOLDER / "identities.json").read_text()).get(release)
+    if not golden:
+        pytest.skip("kvshm 0.1.0 refused this release")
     found = {
         name: one.call(identify, released.CONFIGURED_MODEL, **case).identity.hex()
         for name, case in released.CONFIGURATIONS.items()
@@ -137,19 +225,127 @@ def test_weights_that_cannot_be_known_are_shared_with_no_other_engine(processes,
     assert reason in line
 
 
-def test_a_hash_seeded_at_random_is_reported(processes, llama):
-    def warnings(**options):
-        found = processes[0].call(identify, llama, prefix_caching_hash_algo="xxhash", **options)
-        return found.warnings
+@pytest.mark.parametrize(
+    ("overrides", "built", "same_kv", "other_kv"),
+    [
+        pytest.param({"rope_parameters": LONG_ROPE}, 4096, 3000, 2048, id="long rope"),
+        pytest.param(
+            {"model_type": "llama4_text", "max_position_embeddings": 1 << 16},
+            *(1 << 16, 40000, 32768),
+            id="Llama 4",
+        ),
+    ],
+)
+def test_a_fitted_length_does_not_hide_how_the_model_was_built(
+    processes, llama, overrides, built, same_kv, other_kv
+):
+    def agrees_with_a_given_length(tokens):
+        given, fitted = (
+            processes[0].call(identify, llama, hf_overrides=overrides, **options)
+            for options in (
+                {"max_model_len": tokens},
+                {"max_model_len": -1, "then": {"model_config.max_model_len": tokens}},
+            )
+        )
+        assert not given.warnings + fitted.warnings
+        return given == fitted
 
-    if "PYTHONHASHSEED" not in os.environ:
-        assert "rules out hits across restarts" in warnings()[0]
-    assert not warnings(env={"PYTHONHASHSEED": "0"})
+    assert list(map(agrees_with_a_given_length, (built, same_kv, other_kv))) == [True, True, False]
+
+
+def test_the_temperature_tuning_of_llama_4_is_in_the_key(processes, llama, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"attn_temperature_tuning": true}')
+    plain, overridden, from_folder = (
+        processes[0].call(identify, llama, hf_overrides={"model_type": "llama4_text"}, **options)
+        for options in (
+            {},
+            {"override_generation_config": {"attn_temperature_tuning": True}},
+            {"generation_config": str(tmp_path)},
+        )
+    )
+    assert plain != overridden == from_folder
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle"])
+def test_a_drafts_weights_and_settings_are_in_the_key(processes, llama, copy, method):
+    def found(process, model=copy, then=(), **settings):
+        draft = {"method": method, "model": model, "num_speculative_tokens": 2} | settings
+        return process.call(identify, llama, speculative_config=draft, then=then)
+
+    one, two = processes
+    first = found(one)
+    assert first == found(two, llama, draft_sample_method="probabilistic")
+    others = [
+        found(one, num_speculative_tokens=3),
+        found(one, kv_cache_dtype="fp8"),
+        found(one, quantization="fp8"),
+        found(one, draft_load_config={"load_format": "dummy"}),
+        found(one, then={"speculative_config.draft_model_config.hf_config.hidden_size": 1}),
+    ]
+    with open(f"{copy}/model.safetensors", "r+b") as weights:
+        weights.seek(-4, os.SEEK_END)
+        weights.write(b"else")
+    time.sleep(0.02)
+    others.append(found(one))
+    assert len({x.identity for x in [first, *others]}) == 7
+    assert not any(x.warnings for x in [first, *others])
+    (line,) = found(one, then={"speculative_config.draft_model_config.model": "org/x"}).warnings
+    assert "the revision of org/x is unknown" in line
+
+
+def refusal(model, pooler_config=None, **arguments):
+    from vllm.config import PoolerConfig
+
+    from kvshm.connector.vllm.features import check_features
+
+    pooler = pooler_config and PoolerConfig(**pooler_config)
+    try:
+        check_features(build_config(model, pooler_config=pooler, **arguments))
+    except Error as error:
+        return str(error)
+    return None
+
+
+def test_configurations_that_must_run_uncached_are_refused_with_the_reason(
+    release, processes, llama
+):
+    cases = dict(UNCACHED)
+    if release < "0.28":
+        cases["--calculate-kv-scales"] = {"kv_cache_dtype": "fp8", "calculate_kv_scales": True}
+    if release >= "0.30":
+        cases["HiSparse"] = {"then": {"attention_config.hisparse_config": SimpleNamespace()}}
+    assert processes[0].call(refusal, llama) is None
+    for reason, case in cases.items():
+        assert reason in processes[0].call(refusal, llama, **case)
+
+
+def seed_and_warnings(model, algorithm, variables):
+    """Whether vLLM really draws its seed at random, and what kvshm says."""
+    from unittest.mock import patch
+
+    from vllm.utils.hashing import get_hash_fn_by_name
+    from vllm.v1.core import kv_cache_utils
+
+    with patch.dict(os.environ):
+        os.environ.pop("PYTHONHASHSEED", None)
+        os.environ.update(variables)
+        seeds = set()
+        for _ in range(2):
+            kv_cache_utils.init_none_hash(get_hash_fn_by_name(algorithm))
+            seeds.add(kv_cache_utils.NONE_HASH)
+        return len(seeds) > 1, identify(model, prefix_caching_hash_algo=algorithm).warnings
+
+
+@pytest.mark.parametrize("algorithm", ["sha256", "xxhash"])
+def test_a_hash_seeded_at_random_is_reported(release, processes, llama, algorithm):
+    random, warnings = processes[0].call(seed_and_warnings, llama, algorithm, {})
+    assert random == (algorithm == "xxhash" or release < "0.29")
+    assert ["set PYTHONHASHSEED" in line for line in warnings] == [True] * random
+    fixed = processes[0].call(seed_and_warnings, llama, algorithm, {"PYTHONHASHSEED": "0"})
+    assert fixed == (False, [])
 
 
 def identify_adapters(model, folder):
-    import time
-
     from vllm.lora.request import LoRARequest
 
     from kvshm.connector.vllm.identity import Adapters
@@ -182,3 +378,33 @@ def test_an_adapter_is_shared_only_if_its_weights_are_certain(processes, llama, 
     assert len({None, found.old[0], found.fused[0], *found.new}) == 5
     assert found.reloaded == found.number_reused == [None, None]
     assert found.unreadable == [[None, None]] * 3
+
+
+def identify_by_number(model, adapter, numbers, **options):
+    from unittest.mock import patch
+
+    from vllm.lora.request import LoRARequest
+
+    from kvshm.connector.vllm import identity
+
+    adapters = identity.Adapters(build_config(model, enable_lora=True, **options))
+    with patch.object(identity, "_MAX_ADAPTERS", 2):
+        return [adapters.identify(LoRARequest("a", number, adapter)) for number in numbers]
+
+
+ADAPTER = str(released.FOLDER / "models" / "adapter")
+
+
+def test_how_experts_adapters_are_loaded_keys_the_adapter_and_not_the_model(processes, llama):
+    cases = {}, {"enable_mixed_moe_lora_format": True}, {"enable_moe_shared_loras": True}
+    one, _ = processes
+    assert len({one.call(identify_by_number, llama, ADAPTER, [1], **x)[0] for x in cases}) == 3
+    assert len({one.call(identify, llama, enable_lora=True, **x).identity for x in cases}) == 1
+
+
+def test_a_forgotten_adapters_number_is_not_trusted_again(processes, llama):
+    shared, *later, forgotten = processes[0].call(
+        identify_by_number, llama, ADAPTER, [1, 2, 1, 3, 1, 4, 2]
+    )
+    assert later == [shared] * 5
+    assert forgotten not in (shared, None)

@@ -15,6 +15,7 @@ from tests.l2.support import flushed
 from tests.support import releases
 from tests.support.servers import ServerProcess
 
+_RELEASES = "0.32", "0.33", "0.34", "0.35"
 _SMALL = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 32, "num_key_value_heads": 1}
 _MODELS = {
     "llama": ("llama", {"head_dim": 32}),
@@ -70,5 +71,5 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as scratch:
         write.write_objects(Path(scratch))
-        found = {release: identities(Path(scratch), release) for release in ("0.32", "0.35")}
+        found = {release: identities(Path(scratch), release) for release in _RELEASES}
     (cases.FOLDER / "identities.json").write_text(json.dumps(found, indent=1) + "\n")

@@ -46,6 +46,12 @@ def knows_block_major_layout() -> bool:
     return importlib.util.find_spec("vllm.v1.kv_cache_layout") is not None  # 0.29
 
 
+def has_fixed_hash_seed() -> bool:
+    from vllm.v1.core import kv_cache_utils
+
+    return hasattr(kv_cache_utils, "DEFAULT_NONE_HASH_SEED")  # 0.29
+
+
 def has_other_members(config: Any) -> bool:
     return getattr(config.kv_transfer_config, "kvshm_is_member", False)
 

@@ -16,16 +16,15 @@ from typing import Any, NamedTuple
 import torch
 import vllm
 import vllm.envs
-from vllm.v1.core import kv_cache_utils
 
-from kvshm.connector.vllm import built_with, fields
+from kvshm.connector.vllm import built_with, compat, fields
 from kvshm.connector.vllm.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
 from kvshm.connector.vllm.fingerprint import File, changed_since, fingerprint, list_files
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
 
-_METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
+METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
 _MAX_ADAPTERS = 16384
 # The text of these tells all that they hold.
 _EXACT_TYPES = type(None), bool, int, float, str, bytes, torch.dtype
@@ -128,7 +127,7 @@ def _additions(config: Any) -> dict[str, object]:
         found["built_tokens"] = built_tokens
     if (tuning := built_with.temperature_tuning(config.model_config)) is not None:
         found["temperature_tuning"] = tuning
-    if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
+    if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
         found["draft_settings"] = fields.values(config, "keyed_for_drafts")
         found["draft_variables"] = _variables(DRAFT_VARIABLES)
         found["draft"] = digest(*_facts(_as_its_draft(config)))
@@ -151,7 +150,7 @@ def _as_its_draft(config: Any) -> Any:
 def _warn_of_random_seed(config: Any) -> None:
     if "PYTHONHASHSEED" in os.environ:
         return
-    if not hasattr(kv_cache_utils, "DEFAULT_NONE_HASH_SEED"):
+    if not compat.has_fixed_hash_seed():
         seeded, remedy = "its block hashes", "use vLLM 0.29 or later"
     elif "xxhash" in config.cache_config.prefix_caching_hash_algo:
         seeded, remedy = "xxhash", "use --prefix-caching-hash-algo sha256"

@@ -6,12 +6,13 @@ from typing import Any
 
 from kvshm.connector.attach import check_chunk_size
 from kvshm.connector.vllm import compat
-from kvshm.connector.vllm.identity import digest, engine_identity
+from kvshm.connector.vllm.features import check_features
+from kvshm.connector.vllm.field_table import NO_CAUSAL_KV
+from kvshm.connector.vllm.identity import METHODS_WITHOUT_KV, digest, engine_identity
 from kvshm.connector.vllm.metadata import Shard
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import Group, Namespace
 
-_METHODS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 _FAR_TOKENS = 1 << 30
 
 
@@ -85,20 +86,12 @@ class Model:
 def _check_engine(config: Any, kv_cache_config: Any) -> None:
     groups = kv_cache_config.kv_cache_groups
     specs = [spec for group in groups for spec in compat.layer_specs(group).values()]
-    if (
-        not groups
-        or config.model_config.is_diffusion
-        or config.attention_config.use_non_causal
-        or any(getattr(spec, "non_causal", False) for spec in specs)
-    ):
-        raise Error("the model has no causal KV cache")
-    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
-        raise Error("its pooling needs every token of a prompt to be computed")
-    if (draft := config.speculative_config) and draft.method not in _METHODS_WITHOUT_KV:
+    check_features(config)
+    if not groups or any(getattr(spec, "non_causal", False) for spec in specs):
+        raise Error(NO_CAUSAL_KV)
+    if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
         raise Error(f"the KV of a draft model ({draft.method}) depends on tokens past its chunk")
     parallel = config.parallel_config
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         raise Error("context parallelism is not supported")
     compat.check_groups(kv_cache_config)

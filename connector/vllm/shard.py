@@ -8,6 +8,7 @@ import torch
 
 from kvshm.connector import tensors
 from kvshm.connector.vllm import compat
+from kvshm.connector.vllm.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.identity import digest
 from kvshm.connector.vllm.metadata import Shard
 from kvshm.shm_layout.errors import Error
@@ -19,7 +20,7 @@ def describe(
     layers = config.compilation_config.static_forward_context.values()
     # On 0.35 nothing in the scheduler's configuration tells of these layers.
     if any(map(compat.attends_to_its_future, layers)):
-        raise Error("the model has no causal KV cache")
+        raise Error(NO_CAUSAL_KV)
     num_blocks = kv_cache_config.num_blocks
     groups = [
         [
@@ -29,7 +30,7 @@ def describe(
         for group in kv_cache_config.kv_cache_groups
     ]
     paged = tensors.describe(groups, num_blocks)
-    signature = digest(paged.signature, _backends(layers), _processor(paged))
+    signature = digest(paged.signature, _backends(layers), _processor(config, paged))
     host = Path("/proc/sys/kernel/random/boot_id").read_text()
     return paged, Shard(paged.memory.block_bytes, signature, host)
 
@@ -46,8 +47,12 @@ def _backends(layers: Any) -> list[str]:
     return sorted({f"{backend.__module__}.{backend.__qualname__}" for backend in backends})
 
 
-def _processor(paged: tensors.PagedTensors) -> object:
+def _processor(config: Any, paged: tensors.PagedTensors) -> object:
     """A backend may pack pages for the processor that it runs on."""
     if paged.memory.on_gpu:
         return torch.cuda.get_device_capability(paged.torch_device)
-    return platform.machine(), torch.backends.cpu.get_cpu_capability()
+    processor = platform.machine(), torch.backends.cpu.get_cpu_capability()
+    # torch calls a processor with AMX plain AVX-512, but vLLM gives its bfloat16 another kernel.
+    if config.model_config.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+        return *processor, "AMX"
+    return processor

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from tests.support.servers import run_kvshm
+
 llm = None
 
 
@@ -74,6 +76,29 @@ def settle(timeout_s=30):
 
 def reset_prefix_cache(**options):
     assert llm.reset_prefix_cache(**options)
+
+
+def reload_weights():
+    llm.collective_rpc("reload_weights")
+
+
+def clear_before_each_load(url):
+    """The prefix then leaves the cache between its lookup and its load."""
+    connector = core().scheduler.connector
+    admit = connector.update_state_after_alloc
+
+    def clear_and_admit(request, blocks, external_tokens):
+        if external_tokens:
+            assert not run_kvshm("clear", "--url", url).returncode
+        admit(request, blocks, external_tokens)
+
+    connector.update_state_after_alloc = clear_and_admit
+
+
+def release():
+    import vllm
+
+    return vllm.__version__
 
 
 def stop():

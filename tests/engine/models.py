@@ -28,6 +28,8 @@ _MODELS = {
         "query_pre_attn_scalar": 64,
         "sliding_window": 128,
     },
+    "window_only": {"model_type": "mistral", "head_dim": 64, "sliding_window": 200},
+    "experts": {"model_type": "qwen3_moe", "head_dim": 64, "num_experts": 4, **_EXPERTS},
     "gated_deltanet": {
         "model_type": "qwen3_next",
         "layer_types": ["linear_attention", "full_attention"],

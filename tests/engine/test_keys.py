@@ -77,6 +77,24 @@ def test_images_separate_requests(host, other_host, server, tmp_path):
         assert same_output(reply, expected)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "processing"), [("img-0", {}), ("c" * 64, {}), ("img-0", {"do_convert_rgb": True})]
+)
+def test_an_image_that_a_client_has_named_is_not_shared(
+    host, other_host, server, tmp_path, name, processing
+):
+    model, options = host.run(write_vision_model, tmp_path / "m"), {"skip_tokenizer_init": False}
+    named = {"multi_modal_uuids": {"image": [name]}, "mm_processor_kwargs": processing}
+    with host.start(model, server.url, **options) as engine:
+        red = [engine.ask(pictured("red") | named) for _ in range(2)]
+    with other_host.start(model, server.url, **options) as engine:
+        blue = engine.ask(pictured("blue") | named)
+    assert [reply.cached_tokens for reply in red] == [0, 768]
+    assert blue.cached_tokens <= 256
+    assert not same_output(blue, red[0])
+
+
 def test_adapters_are_known_by_their_contents(host, other_host, llama, server, tmp_path):
     (tmp_path / "adapters").mkdir()
     a, b = (host.run(write_adapter, tmp_path / "adapters" / str(seed), seed) for seed in (0, 1))

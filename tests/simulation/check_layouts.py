@@ -8,17 +8,17 @@ from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvshm.connector.vllm.connector import KVShmConnector
 from tests.simulation.configs import Layer
 from tests.simulation.engine import report
 from tests.support.servers import ServerProcess, wait_until
 
-ORDERS = [layout.name for layout in KVCacheLayout]
+ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 WHOLE_PAGES = ["LBHNC", "LBNHC", "BLHNC", "BLNHC"]  # vLLM allows no other for pages that differ
 PAGE = Layer(block_tokens=16, heads=2, head_size=8, dtype=torch.bfloat16)  # 1,024 bytes
 LATENT = Layer("mla", 16, head_size=36, dtype=torch.bfloat16)
+PLAIN_PAGES = "plain", "fp8", "shared layers", "kernel blocks"
 CASES = {
     "plain": ([PAGE] * 3, ORDERS),
     "fp8": ([Layer(block_tokens=16, heads=3, head_size=8, dtype=torch.uint8)] * 2, ORDERS),
@@ -42,6 +42,13 @@ def server(tmp_path_factory):
         yield server
 
 
+@pytest.mark.skipif(configs.RELEASE < 29, reason="it has no list of layouts")
+def test_every_layout_of_vllms_is_tried():
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    assert {layout.name for layout in KVCacheLayout} == set(ORDERS)
+
+
 @pytest.mark.parametrize("transport", ["mapped", "ring"])
 @pytest.mark.parametrize(
     ("case", "order"), [(case, order) for case, (_, orders) in CASES.items() for order in orders]
@@ -49,6 +56,10 @@ def server(tmp_path_factory):
 def test_a_hit_restores_its_blocks_exactly_and_touches_no_other_byte(
     server, case, order, transport
 ):
+    if configs.RELEASE < 29 and (order != "LBHNC" or case not in PLAIN_PAGES):
+        pytest.skip("each backend had a layout of its own")
+    if configs.RELEASE < 30 and case in ("sliding window", "recurrent"):
+        pytest.skip("several groups are cached from 0.30")
     server.clear()
     config = configs.make_config(
         layout=order,

@@ -1,18 +1,20 @@
 """One behaviour at a time, on the simulation's engine. Every block read is still checked."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 import vllm
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.renderers.base import BaseRenderer
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
 from kvshm.connector.link import STALL_S
 from kvshm.connector.lookups import PATIENCE_S
-from tests.simulation.configs import Layer
+from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN
 from tests.simulation.serving import (
     FULL,
@@ -23,6 +25,7 @@ from tests.simulation.serving import (
     names,
     run,
     serve,
+    several_groups,
     start,
 )
 
@@ -122,8 +125,26 @@ def serve_image(engine, identifier):
 
 
 def test_a_hit_ends_before_an_image_that_differs(host):
-    serve_image(start(host), "cat")
-    assert [serve_image(start(host), name) for name in ("dog", "cat")] == [16, 32]
+    cat, dog = "c" * 64, "d" * 64
+    serve_image(start(host), cat)
+    assert [serve_image(start(host), name) for name in (dog, cat)] == [16, 32]
+
+
+@pytest.mark.parametrize("name", ["img-0", "uuid:img-0", "uuid:" + "c" * 64])
+def test_an_image_that_a_client_has_named_hits_only_in_its_own_engine(host, name):
+    engine = start(host)
+    assert [serve_image(each, name) for each in (engine, engine, start(host))] == [0, 32, 0]
+
+
+@pytest.mark.parametrize("connector", ["KVShmConnector", "NixlConnector"])
+def test_a_clients_name_for_an_image_cannot_pass_for_a_digest_beside_kvshm(host, connector):
+    config = start(host).config
+    config.kv_transfer_config = vllm.config.KVTransferConfig(connector, kv_role="kv_both")
+    renderer = mock.Mock(config=config, model_config=config.model_config)
+    given = {"image": [None, "c" * 64]}
+    unnamed, named = BaseRenderer._process_mm_uuids(renderer, {}, {}, given, "request")["image"]
+    assert unnamed is None and named.startswith("c" * 64)
+    assert (named == "c" * 64) == (connector != "KVShmConnector")
 
 
 def test_images_that_vllm_names_by_a_counter_run_uncached(host):
@@ -166,31 +187,6 @@ def test_an_adapter_replaced_while_its_request_waits_is_not_stored(
         weights.write_bytes(b"newer")
     run(engine)
     assert cached_tokens(host) == stored
-
-
-# Resets
-
-
-def test_two_engines_reset_once_each_share_nothing(host):
-    engines = [start(host), start(host)]
-    serve(engines[0])
-    for weights, engine in enumerate(engines, 1):
-        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-        engine.weights = weights
-    assert [serve(engine) for engine in engines * 2] == [0, 0, 32, 32]
-    assert serve(start(host)) == 32, "an engine that was not reset keeps the old entries"
-
-
-def test_stores_in_flight_and_requests_under_way_are_unreachable_after_a_reset(host):
-    engine = start(host, step_tokens=16)
-    engine.copy_chance = 0
-    engine.add("a", PROMPT)
-    run(engine, lambda: any(jobs.stores for jobs in engine.jobs))
-    assert engine.scheduler.reset_connector_cache()
-    engine.weights, engine.copy_chance = 1, 1
-    run(engine)
-    assert cached_tokens(host) == 16, "the store from before the reset, and none after it"
-    assert [serve(engine), serve(engine)] == [0, 32]
 
 
 # Late answers and late loads
@@ -238,6 +234,42 @@ def test_a_late_load_fails_once_and_its_blocks_stay_held_until_it_ends(host, cau
     assert host.seen["loads"] == 1
 
 
+def test_no_hit_is_offered_while_a_load_is_overdue(host):
+    engine = start(host, settings={"kvshm.mq_timeout": 50})
+    serve(engine)
+    (lane,) = (lane for lane in host.lanes if lane.direction == "load")
+    lane.stuck = True
+    first = engine.add("first", PROMPT)
+    run(engine, lambda: lane.session)
+    host.pass_time(51)
+    run(engine, first.is_finished)
+    run(engine, engine.add("second", PROMPT).is_finished)
+    assert [job.request_id for job in loads(engine)] == ["first"]
+    lane.stuck = False
+    run(engine)
+    assert serve(engine) == 32
+
+
+def test_the_tokens_that_count_as_loaded_leave_out_vllms_own_hit(host):
+    serve(start(host))
+    engine = start(host, prefix_caching=True)
+    serve(engine, PROMPT[:14], params={"kvshm.skip_load": True})
+    serve(engine)
+    assert engine.workers[0].get_kv_connector_stats().data["load_tokens"] == 32 - 12
+
+
+@pytest.mark.skipif(RELEASE < 34, reason="vLLM 0.34 brought the setting")
+def test_a_hit_loads_while_the_batch_is_full_if_the_user_allows_that(host):
+    sections = {"scheduler_config": {"max_num_inflight_kv_loads": 2}}
+    engine = start(host, max_requests=1, sections=sections)
+    serve(engine)
+    long = engine.add("long", [7] * 9, 30)
+    run(engine, lambda: long.num_output_tokens)
+    engine.add("hit", PROMPT)
+    run(engine, lambda: host.seen["loads"])
+    assert not long.is_finished()
+
+
 def test_an_overdue_store_frees_its_source_and_is_never_committed(host):
     engine = start(host, settings={"kvshm.mq_timeout": 50})
     (lane,) = (lane for lane in host.lanes if lane.direction == "store")
@@ -254,8 +286,11 @@ def test_an_overdue_store_frees_its_source_and_is_never_committed(host):
 
 @pytest.mark.parametrize(
     "layers",
-    [[FULL], [FULL, Layer("sliding", window=9)], [STATE, FULL]],
-    ids=["full", "swa", "ssm"],
+    [
+        pytest.param([FULL], id="full"),
+        pytest.param([FULL, Layer("sliding", window=9)], id="swa", marks=several_groups),
+        pytest.param([STATE, FULL], id="ssm", marks=several_groups),
+    ],
 )
 @pytest.mark.parametrize("spare_blocks", range(11, 34, 2))
 def test_stuck_loads_leave_room_for_one_longest_request(host, layers, spare_blocks):

@@ -11,6 +11,7 @@ from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 from kvshm.connector.vllm import shard
+from kvshm.connector.vllm.connector import KVShmConnector
 from tests.simulation.configs import Layer
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (
@@ -20,6 +21,7 @@ from tests.simulation.serving import (
     cached_tokens,
     run,
     serve,
+    several_groups,
     start,
 )
 
@@ -38,8 +40,11 @@ def check_uncached(engine, lines, reason):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("ChunkedLocalAttention group", {"layers": [FULL, Layer("chunked", window=16)]}),
-        ("--enable-prefix-caching", {"layers": [Layer("recurrent", 96)]}),
+        ("ChunkedLocalAttention group", {"layers": [Layer("chunked", window=16)]}),
+        (
+            "--enable-prefix-caching" if configs.RELEASE >= 30 else "need vLLM 0.30",
+            {"layers": [Layer("recurrent", 96)]},
+        ),
         ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
         ("start the server with --chunk-size 12", {"layers": [Layer(block_tokens=12)]}),
     ],
@@ -52,7 +57,12 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
     ("reason", "layers", "sections"),
     [
         ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
-        ("speculative decoding", [STATE], {"speculative_config": SimpleNamespace(method="ngram")}),
+        pytest.param(
+            "speculative decoding",
+            [STATE],
+            {"speculative_config": SimpleNamespace(method="ngram")},
+            marks=several_groups,
+        ),
         ("pooling needs every token", [FULL], {"model_config": _MEAN_POOLING}),
         ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
         ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
@@ -61,12 +71,19 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
 )
 def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
     engine = start(host, layers, prefix_caching=True)
-    connector = engine.scheduler.connector
-    connector._scheduler, connector._vllm_config = None, configs.changed(engine.config, **sections)
-    connector.bind_kv_cache_manager(engine.scheduler.kv_cache_manager)
+    scheduler, config = engine.scheduler, configs.changed(engine.config, **sections)
+    scheduler.connector = KVShmConnector(
+        config, scheduler.connector.role, scheduler.kv_cache_config
+    )
     check_uncached(engine, lines, reason)
 
 
+@pytest.mark.skipif(configs.RELEASE >= 30, reason="it can fail a load of several groups")
+def test_several_groups_on_an_old_release_get_one_line(host, lines):
+    check_uncached(start(host, [FULL, Layer("sliding", window=9)]), lines, "need vLLM 0.30")
+
+
+@several_groups
 def test_a_group_that_vllm_keeps_from_connectors_gets_one_line(host, lines, monkeypatch):
     monkeypatch.setattr(configs.specs.KVCacheConfig, "prefix_cacheable_group_ids", ())
     check_uncached(start(host), lines, "does not let a connector restore")

@@ -180,8 +180,6 @@ def plan_caches(config, layers_by_rank, spare_blocks):
             return kv_cache_utils.get_kv_cache_configs(config, described, memory)
         from vllm.v1.core import kv_cache_planning as planning
 
-        if RELEASE < 35:
-            return planning.get_kv_cache_configs(config, described, memory)
         groups = planning.get_global_kv_cache_groups(config, described)
         return planning.get_kv_cache_configs(config, described, memory, groups)
 
@@ -206,11 +204,17 @@ def allocate(config, cache_config, kernel_block_tokens=None):
 
 def _allocate_by_layer(cache_config, kernel_block_tokens):
     """Before 0.29 the runner did this itself, in each backend's shape. This is FlashAttention's."""
-    tensors = {}
-    for group in cache_config.kv_cache_groups:
+    tensors, used_bytes = {}, 0
+    groups, blocks = cache_config.kv_cache_groups, cache_config.num_blocks
+    most_bytes = sum(
+        len(group.layer_names) * group.kv_cache_spec.page_size_bytes for group in groups
+    )
+    memory = torch.zeros(blocks * most_bytes, dtype=torch.int8)
+    for group in groups:
         for name in group.layer_names:
             spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
-            page = torch.zeros(cache_config.num_blocks, spec.page_size_bytes, dtype=torch.int8)
+            page = memory[used_bytes:][: blocks * spec.page_size_bytes].view(blocks, -1)
+            used_bytes += page.numel()
             if isinstance(spec, specs.MambaSpec):
                 tensors[name] = page[:, None, None]
             else:

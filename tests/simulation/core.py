@@ -43,6 +43,10 @@ class Core(core.EngineCore):
         if hasattr(core, "CheckpointState"):
             self._checkpoint_state = core.CheckpointState.RUNNING
 
+    def step_fn(self):
+        self._engine.step()
+        return {}, True
+
     def nap(self, rng):
         """Sleep and wake."""
         options = {"mode": rng.choice(["abort", "keep"])}
@@ -60,12 +64,13 @@ class Core(core.EngineCore):
     def reload_weights(self):
         self._engine.updates += 1
         worker = mock.Mock(vllm_config=self.vllm_config)
+        worker.model_runner.extensible_kv_cache = None
         setter = f"{Worker.__module__}.set_current_vllm_config"
         with mock.patch(setter, contextlib.nullcontext, create=True):
             self.model_executor.collective_rpc(lambda _: Worker.reload_weights(worker))
 
     def _absent(self, *_, **__):
-        """Media caches, memory pools and peers."""
+        """Drafts, media caches, memory pools and peers."""
 
-    reset_mm_cache = reset_encoder_cache = _absent
+    post_step = reset_mm_cache = reset_encoder_cache = _absent
     _set_kv_cache_reclaimable = _set_kv_connector_handshake_metadata = _absent

@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 from kvshm.transport.messages import KEY_BYTES
@@ -11,6 +13,7 @@ from tests.simulation.engine import Engine
 CHUNK = 8
 PROMPT = list(range(1, 36))  # four chunks and a bit
 FULL, STATE = Layer(), Layer("recurrent", padded_bytes=32)
+several_groups = pytest.mark.skipif(configs.RELEASE < 30, reason="they are cached from 0.30")
 names = map(str, itertools.count())
 
 

@@ -8,18 +8,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import releases
+
+pytestmark = pytest.mark.vllm
+
 _HERE = Path(__file__).parent
-_RELEASES = {"0.32": None, "0.35": Path(sys.prefix) / "extras" / "vllm-0.35"}
+_SEEDS = 10_000 // len(releases.RELEASES)
+# Two at a time, since each process keeps one core busy.
+_PAIRS = list(zip(releases.RELEASES[:5], releases.RELEASES[5:], strict=True))
 
 
 @contextlib.contextmanager
-def _checking(release, files, **variables):
+def _checking(release, seeds):
     env = os.environ | {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    env |= {"KVSHM_TEST_VLLM": release, **variables}
-    if folder := _RELEASES[release]:
-        assert folder.is_dir(), "run `scripts/install.sh extras .venv`"
-        env["PYTHONPATH"] = str(folder)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=0"]
+    env |= {"KVSHM_TEST_VLLM": release, "KVSHM_TEST_SEEDS": seeds, **releases.environment(release)}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=1200"]
+    files = sorted(_HERE.glob("check_*.py"))
     with subprocess.Popen([*command, *files], cwd=_HERE.parents[1], env=env) as process:
         try:
             yield process
@@ -27,33 +31,20 @@ def _checking(release, files, **variables):
             process.kill()
 
 
-@pytest.mark.vllm
 @pytest.mark.timeout(600)
-def test_the_connector_holds_on_each_releases_own_scheduler_and_tensors():
-    files = sorted(_HERE.glob("check_*.py"))
-    with _checking("0.32", files) as oldest, _checking("0.35", files) as newest:
-        assert (oldest.wait(), newest.wait()) == (0, 0)
+def test_the_connector_holds_on_vllms_own_scheduler_and_tensors():
+    with _checking("0.32", "0,300") as installed, _checking("0.35", "0,300") as newest:
+        assert (installed.wait(), newest.wait()) == (0, 0)
 
 
-@pytest.mark.vllm
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_ten_thousand_seeds_pass():
-    files = [_HERE / "check_seeds.py"]
-    with (
-        _checking("0.32", files, KVSHM_TEST_SEEDS="0,5000") as oldest,
-        _checking("0.35", files, KVSHM_TEST_SEEDS="5000,5000") as newest,
-    ):
-        assert (oldest.wait(), newest.wait()) == (0, 0)
-
-
-@pytest.mark.parametrize("version", ["0.26.0", "0.31.9+cpu", "0.36.0rc1", "1.0.0", "dev"])
-def test_an_unsupported_vllm_is_told_the_supported_range(tmp_path, version):
-    (tmp_path / "vllm.py").write_text(f"__version__ = {version!r}")
-    result = subprocess.run(
-        [sys.executable, "-c", "import kvshm.connector.vllm.connector"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert f"kvshm supports vLLM 0.32 to 0.35, and this is {version};" in result.stderr
+@pytest.mark.parametrize("pair", _PAIRS, ids="-".join)
+def test_every_release_passes_the_checks_and_a_thousand_seeds_of_its_own(pair):
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(_checking(release, f"{first},{_SEEDS}"))
+            for release in pair
+            for first in [_SEEDS * releases.RELEASES.index(release)]
+        ]
+        assert [process.wait() for process in processes] == [0, 0]

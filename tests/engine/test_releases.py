@@ -1,0 +1,85 @@
+"""Each release that can run a model here, and one that kvshm does not know."""
+
+import pytest
+
+from tests.engine import inside
+from tests.engine.harness import ENGINE_OPTIONS, Host, connector, prompt, same_output
+from tests.support import releases
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+
+WITH_A_CPU_BUILD = [release for release in releases.RELEASES if release <= releases.INSTALLED]
+
+
+@pytest.fixture(scope="module", params=releases.params(WITH_A_CPU_BUILD))
+def release_host(request, host, tmp_path_factory):
+    if request.param == releases.INSTALLED:
+        yield host
+        return
+    env = releases.environment(request.param, engines=True) | {"PYTHONHASHSEED": "0"}
+    with Host(tmp_path_factory.mktemp("host"), env) as other:
+        assert other.run(inside.release).startswith(request.param)
+        yield other
+
+
+@pytest.mark.parametrize("name", ["llama", "window_only"])
+def test_a_hit_a_replay_and_a_failed_load_give_the_output_of_an_uncached_engine(
+    release_host, model_named, server, name
+):
+    model, tokens, options = model_named(name), prompt(0), {"enable_prefix_caching": True}
+    with release_host.start(model) as plain:
+        expected = plain.ask(tokens)
+    with release_host.start(model, server.url, **options) as writer:
+        cold = writer.ask(tokens, max_tokens=40)
+    stored = server.status()["stored_chunks_total"]
+    with release_host.start(model, server.url, **options) as engine:
+        warm = engine.ask(tokens)
+        assert server.status()["stored_chunks_total"] == stored == 3
+        engine.call(inside.reset_prefix_cache)
+        engine.ask(tokens[:300], options={"kvshm.skip_load": True})  # a hit of vLLM's to go on from
+        engine.call(inside.clear_before_each_load, server.url)
+        recomputed = engine.ask(tokens)
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 768)
+    assert same_output(warm, expected)
+    assert same_output(recomputed, expected)
+    assert ["a load failed" in line for line in engine.warnings] == [True]
+
+
+def test_a_reload_ends_sharing_and_an_idle_engine_resets(release_host, llama, server):
+    with release_host.start(llama, server.url, enable_prefix_caching=True) as engine:
+        engine.call(inside.generate, [prompt(0)], max_tokens=1)
+        engine.call(inside.reset_prefix_cache)
+        assert engine.ask(prompt(0)).cached_tokens == 768
+        engine.call(inside.reload_weights)
+        engine.call(inside.reset_prefix_cache)
+        assert engine.ask(prompt(0)).cached_tokens == 0
+
+
+def start_as(version, variables, model, options):
+    import os
+
+    import vllm
+
+    vllm.__version__ = version
+    os.environ.update(variables)
+    inside.start(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "hit"),
+    [
+        ("0.1.dev12345+gabcdef012", {}, 0),
+        ("0.36.0rc1", {"KVSHM_UNTESTED_VLLM": "maybe"}, 0),
+        ("0.1.dev12345+gabcdef012", {"KVSHM_UNTESTED_VLLM": "1"}, 768),
+    ],
+)
+def test_an_unknown_release_serves_and_caches_only_if_told_to(
+    host, llama, uncached, server, version, variables, hit
+):
+    options = ENGINE_OPTIONS | {"kv_transfer_config": connector(server.url)}
+    with host.fork() as engine:
+        engine.call(start_as, version, variables, llama, options)
+        assert ["KVSHM_UNTESTED_VLLM" in line for line in engine.warnings] == [True] * (not hit)
+        _, second = engine.ask(prompt(0)), engine.ask(prompt(0))
+    assert second.cached_tokens == hit
+    assert same_output(second, uncached.ask(prompt(0)))

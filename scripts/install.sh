@@ -88,7 +88,7 @@ releases)
   step "Installing the other releases of vLLM, torch 2.11 for the oldest, and NIXL (several GB)"
   for release in 0.26.0 0.27.1 0.28.0 0.30.0 0.31.0 0.33.0 0.34.0; do add_release $release; done
   beside torch-2.11 torch==2.11.0
-  beside nixl --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+  beside nixl --no-deps nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
   ;;
 tools)
   command -v micromamba >/dev/null ||

@@ -25,9 +25,19 @@ class Blocks:
         return b"".join([block_hash[:KEY_BYTES] for block_hash in hashes])
 
     def keyed_chunks(self, request: Any, tokens: int) -> int:
-        """Under async scheduling token counts run ahead of the known tokens; hashes do not."""
+        """Under async scheduling counts run ahead of the hashes. A cut prompt falls behind them."""
+        tokens = min(tokens, request.num_tokens - self._model.lookahead_tokens)
         hashed = len(request.block_hashes) // self._hashes_per_chunk
-        return min(tokens // self.chunk_tokens, hashed, MAX_CHUNKS)
+        return min(max(0, tokens) // self.chunk_tokens, hashed, MAX_CHUNKS)
+
+    def prompt_chunks(self, request: Any) -> int:
+        """Those whose keys depend on no sampled token."""
+        return self.keyed_chunks(request, request.num_prompt_tokens - self._model.lookahead_tokens)
+
+    def final_chunks(self, request: Any, computed_tokens: int) -> int:
+        """A drafter that reads several tokens ahead writes its last positions again later."""
+        unsettled_tokens = max(0, self._model.lookahead_tokens - 1)
+        return self.keyed_chunks(request, computed_tokens - unsettled_tokens)
 
     def longest_hit_chunks(self, request: Any) -> int:
         return self.keyed_chunks(request, request.num_tokens - (not self._model.allows_full_hit))
@@ -42,7 +52,8 @@ class Blocks:
         if chunks > self.longest_hit_chunks(request):  # shortened since the hit was offered
             return None
         skips, block_ids = [], []
-        for number, (group, table) in enumerate(zip(self._model.groups, tables, strict=True)):
+        for number, group in enumerate(self._model.groups):
+            table = tables[self._model.group_numbers[number]]
             # Blocks of the local hit are shared with other requests, and are left alone.
             first = local_tokens // group.block_tokens
             span = range(first, chunks * self.chunk_tokens // group.block_tokens)
@@ -72,7 +83,7 @@ class Blocks:
             elif group.recurrent:
                 offer = self._handed_off(request, number, states, chunks.stop)
             else:
-                offer = self._in_table(number, tables[number], chunks)
+                offer = self._in_table(number, tables[self._model.group_numbers[number]], chunks)
             for chunk in self.namespace.groups[number].needed_chunks(edge):
                 if chunk in chunks and chunk not in offer:
                     if block_ids := self._in_vllms_cache(request, number, chunk):
@@ -116,7 +127,8 @@ class Blocks:
         offer = {}
         for group_number, block_id, boundary_tokens in states:
             chunks, rest = divmod(boundary_tokens, self.chunk_tokens)
-            if group_number == number and not rest and 0 < chunks <= end:
+            is_ours = group_number == self._model.group_numbers[number]
+            if is_ours and not rest and 0 < chunks <= end:
                 # The block may have been given to something else since it was handed off.
                 held = self._pool.blocks[block_id].block_hash
                 expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
@@ -127,10 +139,10 @@ class Blocks:
     def _in_vllms_cache(self, request: Any, number: int, chunk: int) -> list[int] | None:
         """Found by their hashes, so they hold this very prefix."""
         hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
-        block_ids = []
+        group_number, block_ids = self._model.group_numbers[number], []
         for position in self._positions(number, chunk):
             block_hash = request.block_hashes[(position + 1) * hashes_per_block - 1]
-            if not (found := self._pool.get_cached_block(block_hash, [number])):
+            if not (found := self._pool.get_cached_block(block_hash, [group_number])):
                 return None
             block_ids.append(found[0].block_id)
         return block_ids

@@ -43,7 +43,7 @@ def kv_cache_access(exports: bool) -> Any:
 
 
 def knows_block_major_layout() -> bool:
-    return importlib.util.find_spec("vllm.v1.kv_cache_layout") is not None  # 0.29
+    return _has("vllm.v1.kv_cache_layout")  # 0.29
 
 
 def has_fixed_hash_seed() -> bool:
@@ -63,6 +63,23 @@ def needs_routes_of_a_hit(config: Any) -> bool:
     from vllm.distributed.aux_output_connector.connector import AuxOutputSchedulerConnector
 
     return not hasattr(AuxOutputSchedulerConnector, "cap_external_hit")  # 0.33
+
+
+def hashed_lookahead(config: Any) -> int | None:
+    """None if block hashes miss tokens that EAGLE or MTP reads. 0.33 does beside any connector."""
+    if tokens := getattr(config, "num_hash_lookahead_tokens", 0):
+        return int(tokens)
+    speculator = getattr(config.speculative_config, "speculator_config", None)  # 0.34
+    return None if getattr(speculator, "draft_kv_depends_on_lookahead", True) else 0
+
+
+def longest_drafted(config: Any) -> int | None:
+    """The V1 runner, gone in 0.34, skips the drafter for a batch with any longer sequence."""
+    if getattr(config, "use_v2_model_runner", True) or not _has("vllm.v1.worker.gpu_model_runner"):
+        return None
+    draft = config.speculative_config
+    lengths = config.model_config.max_model_len, draft.draft_model_config.max_model_len
+    return int(min(lengths) - draft.num_speculative_tokens)
 
 
 # Cache groups
@@ -85,21 +102,33 @@ def longest_request_blocks(config: Any, group: Any) -> int:
     return int(-(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes))
 
 
-def check_groups(kv_cache_config: Any) -> None:
-    """Raises unless the release lets a connector restore every cache group."""
+def restored_groups(kv_cache_config: Any) -> tuple[int, ...]:
+    """The groups that vLLM expects a connector to restore. It fills the others itself."""
     groups = kv_cache_config.kv_cache_groups
     if not FAILS_LOADS_BY_REQUEST:
         if len(groups) > 1 or kv_cache_config.has_mamba_layers:
             raise Error("recurrent state and several cache groups need vLLM 0.30 or later")
-    elif len(kv_cache_config.prefix_cacheable_group_ids) < len(groups) or any(
-        group.host_resident
-        or getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0)  # 0.31
-        or not all(spec.has_layer_views for spec in layer_specs(group).values())
-        for group in groups
-    ):
-        raise Error(
-            "one of its cache groups is of a kind that vLLM does not let a connector restore"
-        )
+        return tuple(range(len(groups)))
+    numbers = tuple(kv_cache_config.prefix_cacheable_group_ids)
+    for number, group in enumerate(groups):
+        is_restored = number in numbers
+        if (
+            group.host_resident
+            or getattr(group, "kv_cache_spec", group).prefix_cacheable != is_restored
+            or (is_restored and not all(s.has_layer_views for s in layer_specs(group).values()))
+        ):
+            raise Error(
+                "one of its cache groups is of a kind that vLLM does not let a connector restore"
+            )
+    return numbers
+
+
+def replays_after_a_hit(group: Any) -> bool:
+    return bool(getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0))  # 0.31
+
+
+def named_replicas(kv_cache_config: Any) -> int:
+    return getattr(kv_cache_config, "kv_tp_replicas", 1)  # 0.31, and only for MLA
 
 
 def keeps_boundary_states(mamba_manager: Any) -> bool:
@@ -271,6 +300,10 @@ def _members(connector: Any) -> list[Any]:
     if hasattr(connector, "kvshm_side"):
         return [connector]
     return [ours for each in getattr(connector, "_connectors", ()) for ours in _members(each)]
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 def _find(path: str) -> Any:

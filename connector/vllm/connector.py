@@ -71,6 +71,10 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
         return compat.kv_cache_access(exports)
 
     @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         return _transport(kv_transfer_config) != "cuda_ipc"  # sleep needs VMM memory
 

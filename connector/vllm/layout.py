@@ -25,12 +25,28 @@ def _may_split_blocks(config: Any) -> bool:
     Workers settle the block size, out of this process's sight. It outgrows a kernel's to hold a
     recurrent state, to even out KV dtypes, or to suit a second backend: an indexer's or a draft's.
     """
-    model, cache = config.model_config, config.cache_config
+    model, cache, draft = config.model_config, config.cache_config, config.speculative_config
     return bool(
         not model
         or model.is_hybrid
         or model.use_mla
-        or config.speculative_config
+        or (draft and not _drafts_like_its_target(model, draft))
         or cache.kv_cache_dtype_skip_layers
         or cache.block_size not in _WHOLE_BLOCKS
+    )
+
+
+def _drafts_like_its_target(model: Any, draft: Any) -> bool:
+    """Whether all layers will be one group on one backend.
+
+    False too for speculation without a model: such engines' keys hold the layout that they had.
+    """
+    if draft.method not in ("draft_model", "eagle", "eagle3", "mtp"):
+        return False
+    drafter = draft.draft_model_config
+    return bool(
+        not (drafter.is_hybrid or drafter.use_mla)
+        and not (draft.attention_backend or getattr(draft, "kv_cache_dtype", None))
+        and not (model.get_sliding_window() or drafter.get_sliding_window())
+        and drafter.get_head_size() == model.get_head_size()
     )

@@ -33,6 +33,8 @@ class Shard:
     block_bytes: tuple[int, ...] = ()  # by group
     signature: bytes = b""
     host: str = ""
+    group_numbers: tuple[int, ...] = ()  # vLLM's, for those groups
+    replicas: int = 1
     problem: str | None = None
 
 

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kvshm.connector.attach import check_chunk_size
 from kvshm.connector.vllm import compat
+from kvshm.connector.vllm.drafts import lookahead_tokens
 from kvshm.connector.vllm.features import check_features
 from kvshm.connector.vllm.field_table import NO_CAUSAL_KV
-from kvshm.connector.vllm.identity import METHODS_WITHOUT_KV, digest, engine_identity
+from kvshm.connector.vllm.identity import digest, engine_identity
 from kvshm.connector.vllm.metadata import Shard
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import Group, Namespace
 
+_RINGS = "CircularBuffer", "KpoolTail"
 _FAR_TOKENS = 1 << 30
 
 
@@ -27,25 +28,39 @@ class Model:
     """Raises `Error`, with the reason, for a model that must run uncached."""
 
     def __init__(self, config: Any, kv_cache_config: Any, kv_cache_manager: Any) -> None:
-        _check_engine(config, kv_cache_config)
+        check_features(config)
+        vllm_groups = kv_cache_config.kv_cache_groups
+        specs = [compat.layer_specs(group) for group in vllm_groups]
+        if not specs or any(getattr(s, "non_causal", False) for g in specs for s in g.values()):
+            raise Error(NO_CAUSAL_KV)
+        self.lookahead_tokens = lookahead_tokens(config)
         managers = kv_cache_manager.coordinator.single_type_managers
-        self.groups = [_classify(manager) for manager in managers]
+        self.group_numbers = compat.restored_groups(kv_cache_config)  # vLLM's, for each of `groups`
+        self.groups = [_classify(managers[number]) for number in self.group_numbers]
+        for number, (group, manager) in enumerate(zip(vllm_groups, managers, strict=True)):
+            if number not in self.group_numbers:
+                _check_needs_no_load(group, manager)
+        if not self.groups:
+            raise Error("vLLM lets a connector restore none of its cache groups")
         self.recurrent = any(group.recurrent for group in self.groups)
         if self.recurrent and config.speculative_config:
-            raise Error("recurrent state is not cached together with speculative decoding")
+            raise Error(
+                "with speculative decoding, kvshm cannot tell which of a recurrent layer's draft "
+                "states vLLM keeps; turn speculation off to cache this model"
+            )
         if self.recurrent and not kv_cache_config.has_mamba_layers:
             # It then ends no step at a block's edge, yet hands off states as if it had.
             raise Error("vLLM's scheduler overlooks recurrent state that the first stage lacks")
-        self.block_tokens = math.lcm(*(group.block_tokens for group in self.groups))
+        self.block_tokens = math.lcm(*(manager.block_size for manager in managers))
         self.hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
         self.ranks: int = config.parallel_config.world_size
         self.longest_request_blocks = sum(
-            compat.longest_request_blocks(config, group)
-            for group in kv_cache_config.kv_cache_groups
+            compat.longest_request_blocks(config, group) for group in vllm_groups
         )
         # vLLM recomputes the last token of a full hit, which needs one more token of the past.
-        self.allows_full_hit = all(group.reach_tokens is None for group in self.groups)
-        specs = [compat.layer_specs(group) for group in kv_cache_config.kv_cache_groups]
+        self.allows_full_hit = len(self.groups) == len(managers) and all(
+            group.reach_tokens is None for group in self.groups
+        )
         self._identity = digest(engine_identity(config), self.groups, self.hash_tokens, specs)
 
     def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
@@ -53,14 +68,16 @@ class Model:
             raise Error(problems[0])
         if len(shards) != self.ranks:
             raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
+        if any(shard.group_numbers != self.group_numbers for shard in shards.values()):
+            raise Error("its pipeline stages disagree about which cache groups can be restored")
         if len({shard.host for shard in shards.values()}) > 1:
             raise Error("its ranks are on several hosts, and a kvshm server serves one")
         return [shards[rank] for rank in sorted(shards)]
 
     def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:
         # Recurrent state exists only at the edges of blocks.
-        chunk_tokens = self.block_tokens if self.recurrent else default_chunk_tokens
-        check_chunk_size(chunk_tokens, self.block_tokens)
+        chunk_blocks = 1 if self.recurrent else math.ceil(default_chunk_tokens / self.block_tokens)
+        chunk_tokens = chunk_blocks * self.block_tokens
         groups = []
         for number, group in enumerate(self.groups):
             reach = group.reach_tokens
@@ -83,18 +100,11 @@ class Model:
         )
 
 
-def _check_engine(config: Any, kv_cache_config: Any) -> None:
-    groups = kv_cache_config.kv_cache_groups
-    specs = [spec for group in groups for spec in compat.layer_specs(group).values()]
-    check_features(config)
-    if not groups or any(getattr(spec, "non_causal", False) for spec in specs):
-        raise Error(NO_CAUSAL_KV)
-    if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
-        raise Error(f"the KV of a draft model ({draft.method}) depends on tokens past its chunk")
-    parallel = config.parallel_config
-    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
-        raise Error("context parallelism is not supported")
-    compat.check_groups(kv_cache_config)
+def _check_needs_no_load(group: Any, manager: Any) -> None:
+    """A ring is empty at a block's edge, and vLLM computes a replayed window again."""
+    kind = type(manager).__name__.removesuffix("Manager")
+    if kind not in _RINGS and not compat.replays_after_a_hit(group):
+        raise Error(f"kvshm does not know what a hit leaves in a {kind} group that it cannot load")
 
 
 def _classify(manager: Any) -> CacheGroup:

@@ -92,12 +92,9 @@ class Namespaces:
         if not self._shards or not (chunk_tokens := self._lookups.chunk_tokens):
             return None
         if self._inputs != (chunk_tokens, self.generation):
-            self._inputs, self._namespace = (chunk_tokens, self.generation), None
-            try:
-                namespace = self._model.namespace(self._shards, chunk_tokens)
-                self._namespace = _within(namespace, self.generation)
-            except Error as error:
-                log.error("kvshm: this engine runs uncached: %s", error)
+            self._inputs = chunk_tokens, self.generation
+            namespace = self._model.namespace(self._shards, chunk_tokens)
+            self._namespace = _within(namespace, self.generation)
         return self._namespace
 
 

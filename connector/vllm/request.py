@@ -89,3 +89,7 @@ class Tracked:
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
     placed: Placed | None = None
+
+    def store_no_further(self, tokens: int | None) -> None:
+        if tokens is not None:
+            self.max_store_tokens = min(self.max_store_tokens, tokens)

@@ -14,6 +14,7 @@ from typing import Any
 from kvshm.connector import engine
 from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.admission import Admission
+from kvshm.connector.vllm.drafts import DraftGaps
 from kvshm.connector.vllm.eligibility import Eligibility
 from kvshm.connector.vllm.holds import Holds
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Settled
@@ -46,6 +47,7 @@ class SchedulerSide(Side):
         self._stores = Stores(
             manager, self._namespaces, self._eligibility, self._holds, settings.save_decode_cache
         )
+        self._draft_gaps = DraftGaps(config, model.hash_tokens)
         self._stats = Recorder()
         self._tracked: dict[str, Tracked] = {}
         self._scheduler: Any = None
@@ -108,6 +110,7 @@ class SchedulerSide(Side):
     def admit(self, request: Any, tables: Any, external_tokens: int) -> None:
         if not (tracked := self._tracked.get(request.request_id)):
             return
+        tracked.store_no_further(self._draft_gaps.first_in(request, tracked.local_tokens))
         if external_tokens:
             self._loads.append(self._plan_load(tracked, tables, external_tokens))
             tracked.state = State.LOADING
@@ -130,6 +133,9 @@ class SchedulerSide(Side):
 
     def plan(self, output: Any) -> Jobs:
         self._check_other_members(output)
+        for request in self._draft_gaps.in_step(output.num_scheduled_tokens, self._scheduler):
+            if tracked := self._tracked.get(request.request_id):
+                tracked.store_no_further(request.num_computed_tokens)
         stores = list(self._stores.plan(output, self._tracked))
         for job in stores if self._role == "kv_producer" else ():
             self._lookups.announce(job.store)
@@ -178,6 +184,7 @@ class SchedulerSide(Side):
 
     def note_empty_prefix_cache(self) -> None:
         self._namespaces.note_empty_prefix_cache()
+        self._draft_gaps.forget()
 
     def _loadable_tokens(self, tracked: Tracked, now: float) -> int | None:
         if self._namespaces.is_about_to_open:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvshm.connector import tensors
-from kvshm.connector.vllm import compat
+from kvshm.connector.vllm import compat, replicas
 from kvshm.connector.vllm.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.identity import digest
 from kvshm.connector.vllm.metadata import Shard
@@ -21,18 +21,24 @@ def describe(
     # On 0.35 nothing in the scheduler's configuration tells of these layers.
     if any(map(compat.attends_to_its_future, layers)):
         raise Error(NO_CAUSAL_KV)
-    num_blocks = kv_cache_config.num_blocks
+    for device in {
+        tensor.device.type for tensor in kv_caches.values() if hasattr(tensor, "device")
+    }:
+        if device != "cpu" and (device != "cuda" or torch.version.hip):  # ROCm's type is cuda too
+            raise Error(
+                "kvshm's GPU routes are for NVIDIA only, and this device is another vendor's"
+            )
+    num_blocks, numbers = kv_cache_config.num_blocks, compat.restored_groups(kv_cache_config)
+    specs = [compat.layer_specs(kv_cache_config.kv_cache_groups[number]) for number in numbers]
     groups = [
-        [
-            _paged(name, kv_caches.get(name), spec, num_blocks)
-            for name, spec in compat.layer_specs(group).items()
-        ]
-        for group in kv_cache_config.kv_cache_groups
+        [_paged(name, kv_caches.get(name), spec, num_blocks) for name, spec in group.items()]
+        for group in specs
     ]
     paged = tensors.describe(groups, num_blocks)
     signature = digest(paged.signature, _backends(layers), _processor(config, paged))
     host = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return paged, Shard(paged.memory.block_bytes, signature, host)
+    copies = replicas.count(config, kv_cache_config, [s for group in specs for s in group.values()])
+    return paged, Shard(paged.memory.block_bytes, signature, host, numbers, copies)
 
 
 def _paged(name: str, tensor: Any, spec: Any, num_blocks: int) -> tuple[Any, int]:

@@ -59,17 +59,17 @@ class Stores:
         self, tracked: Tracked, placed: Placed, tokens: int, states: Any
     ) -> Iterator[StoreJob]:
         request, blocks = tracked.request, placed.blocks
-        prompt_tokens = min(request.num_prompt_tokens, tracked.max_store_tokens)
-        limit = tracked.max_store_tokens if self._save_decode_cache else prompt_tokens
-        computed_chunks = blocks.keyed_chunks(request, min(tokens, limit))
+        allowed_chunks = tracked.max_store_tokens // blocks.chunk_tokens
+        prompt_chunks = min(blocks.prompt_chunks(request), allowed_chunks)
+        limit = allowed_chunks if self._save_decode_cache else prompt_chunks
+        computed_chunks = min(blocks.final_chunks(request, tokens), limit)
         if computed_chunks <= placed.computed_chunks and not states:
             return
         placed.computed_chunks = max(computed_chunks, placed.computed_chunks)
         fresh = range(placed.stored_chunks, computed_chunks)
         tables = None if request.is_finished() else self._manager.get_block_ids(request.request_id)
         offers = blocks.sources(request, tables, states, fresh)
-        future_chunks = 0 if tables is None else blocks.keyed_chunks(request, prompt_tokens)
-        end = blocks.useful_chunks(offers, fresh, future_chunks)
+        end = blocks.useful_chunks(offers, fresh, 0 if tables is None else prompt_chunks)
         offers = [{chunk: ids for chunk, ids in offer.items() if chunk < end} for offer in offers]
         placed.stored_chunks = max(end, placed.stored_chunks)
         if not any(offers) or not self._eligibility.has_same_adapter(tracked):

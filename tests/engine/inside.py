@@ -1,5 +1,6 @@
 """What runs within an engine's process."""
 
+import hashlib
 import time
 from dataclasses import dataclass
 
@@ -76,6 +77,49 @@ def settle(timeout_s=30):
 
 def reset_prefix_cache(**options):
     assert llm.reset_prefix_cache(**options)
+
+
+@dataclass
+class Pages:
+    blocks: list[int]
+    digests: dict[str, list[bytes]]  # by layer
+
+
+def pages_of_a_prompt(tokens, length, poison=True, **sampling):
+    """Run a prompt over poisoned KV memory, and digest each rank's pages of its first tokens."""
+    if poison:
+        llm.collective_rpc(_poison)
+    manager = core().scheduler.kv_cache_manager
+    tables, free = [], manager.free
+    manager.free = lambda r: (tables.append(manager.get_block_ids(r.request_id)[0]), free(r))[1]
+    (reply,) = generate([tokens], **sampling)
+    settle()
+    manager.free = free
+    blocks = tables[0][: length // core().scheduler.block_size]
+    return reply, [Pages(blocks, each) for each in llm.collective_rpc(_digests, args=(blocks,))]
+
+
+def _layers(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    return {name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")}
+
+
+def _poison(worker):
+    for tensor in _layers(worker).values():
+        tensor.fill_(7)
+
+
+def _bytes(tensor):
+    import torch
+
+    return tensor.contiguous().view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _digests(worker, blocks):
+    return {
+        name: [hashlib.sha256(_bytes(tensor[block])).digest() for block in blocks]
+        for name, tensor in _layers(worker).items()
+    }
 
 
 def reload_weights():

@@ -28,6 +28,7 @@ _MODELS = {
         "query_pre_attn_scalar": 64,
         "sliding_window": 128,
     },
+    "one_kv_head": {"model_type": "llama", "head_dim": 64, "num_key_value_heads": 1},
     "window_only": {"model_type": "mistral", "head_dim": 64, "sliding_window": 200},
     "experts": {"model_type": "qwen3_moe", "head_dim": 64, "num_experts": 4, **_EXPERTS},
     "gated_deltanet": {
@@ -78,6 +79,25 @@ def write_model(name, folder, seed=0):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(**_BASE | _MODELS[name])
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def write_eagle(target, folder):
+    """An EAGLE drafter for "llama": its first layer, fed mostly by the next token's embedding."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder, size = Path(folder), _BASE["hidden_size"]
+    folder.mkdir()
+    weights = {
+        name.removeprefix("model."): tensor
+        for name, tensor in load_file(Path(target, "model.safetensors")).items()
+        if ".layers.0." in name and "input_layernorm" not in name
+    }
+    weights["fc.weight"] = torch.cat([torch.eye(size), 0.01 * torch.eye(size)], dim=1)
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads(Path(target, "config.json").read_text()) | {"num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine import inside
 from tests.engine.harness import Host, connector, prompt, same_output
+from tests.engine.models import write_eagle
 
 pytestmark = [
     pytest.mark.cuda,
@@ -52,3 +53,34 @@ def test_a_fresh_engine_hits_and_gives_the_very_same_output(
     assert same_output(warm, cold, tolerance=0), (warm, cold)
     assert name == "sliding_window" or not same_output(altered, cold)
     assert not writer.warnings + reader.warnings
+
+
+def draft(tokens):
+    """Return the reply, the accepted drafts of each step, and the drafter's KV of the prompt."""
+    scheduler, accepted = inside.core().scheduler, []
+    update = scheduler.update_from_output
+
+    def count(output, result):
+        if output.scheduled_spec_decode_tokens:
+            accepted.append(len(result.sampled_token_ids[0]) - 1)
+        return update(output, result)
+
+    scheduler.update_from_output = count
+    reply, (pages,) = inside.pages_of_a_prompt(tokens, 768, poison=False, max_tokens=64)
+    scheduler.update_from_output = update
+    return reply, accepted, pages.digests
+
+
+def test_eagle_accepts_after_a_hit_what_it_accepts_after_vllms_own(
+    gpu_host, llama, server, tmp_path
+):
+    eagle = {"method": "eagle", "model": gpu_host.run(write_eagle, llama, tmp_path / "eagle")}
+    options = ON_GPU | {"speculative_config": eagle | {"num_speculative_tokens": 2}}
+    tokens = prompt(0, 780)  # so that both hits end at 768
+    with gpu_host.start(llama, server.url, enable_prefix_caching=True, **options) as writer:
+        writer.ask(tokens)
+        own_reply, *own = writer.call(draft, tokens)
+    with gpu_host.start(llama, server.url, enable_prefix_caching=True, **options) as reader:
+        reply, *loaded = reader.call(draft, tokens)
+    assert reply.cached_tokens == own_reply.cached_tokens == 768
+    assert own[0] and loaded == own

@@ -4,6 +4,7 @@ import pytest
 
 from tests.engine import inside
 from tests.engine.harness import prompt, same_output
+from tests.engine.models import LLAMA_TOKEN_BYTES
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -54,37 +55,32 @@ def test_a_hit_from_a_fresh_engine_gives_the_output_of_an_engine_without_a_cache
     assert not writer.warnings + reader.warnings
 
 
-def pages_of_a_prompt(tokens, length):
-    """Run a prompt over poisoned KV memory, and digest the pages of its first tokens."""
-    import hashlib
-
-    core = inside.core()
-    layers = core.model_executor.driver_worker.worker.model_runner.kv_caches
-    for layer in layers:
-        layer.fill_(7)
-    manager, tables = core.scheduler.kv_cache_manager, []
-    free = manager.free
-    manager.free = lambda r: (tables.append(manager.get_block_ids(r.request_id)[0]), free(r))[1]
-    (reply,) = inside.generate([tokens])
-    inside.settle()
-    manager.free = free
-    blocks = tables[0][: length // core.scheduler.block_size]
-    pages = [layer[block].numpy().tobytes() for layer in layers for block in blocks]
-    return reply.cached_tokens, blocks, [hashlib.sha256(page).digest() for page in pages]
-
-
 def test_mla_pages_come_back_byte_for_byte(host, other_host, model_named, server):
     """This build's MLA kernel is wrong after any prefix hit, so outputs would prove nothing."""
     model = model_named("mla")
     with host.start(model, server.url) as writer:
-        _, sources, stored = writer.call(pages_of_a_prompt, prompt(0), 768)
+        _, (stored,) = writer.call(inside.pages_of_a_prompt, prompt(0), 768)
     with other_host.start(model, server.url) as reader:
         reader.ask(prompt(1, 300))
-        hit, destinations, loaded = reader.call(pages_of_a_prompt, prompt(0), 768)
-    assert hit == 768
-    assert sources != destinations
-    assert len(set(stored)) == 2 * 768 // 16
-    assert loaded == stored
+        reply, (loaded,) = reader.call(inside.pages_of_a_prompt, prompt(0), 768)
+    assert reply.cached_tokens == 768
+    assert len({page for pages in stored.digests.values() for page in pages}) == 2 * 768 // 16
+    assert loaded.blocks != stored.blocks and loaded.digests == stored.digests
+
+
+def test_two_ranks_with_one_kv_head_take_the_room_of_one(host, model_named, server):
+    model = model_named("one_kv_head")
+    with host.start(model, server.url) as alone:
+        alone.ask(prompt(0))
+    one_rank_bytes = server.status()["used_bytes"]
+    server.clear()
+    with host.start(model, server.url, tensor_parallel_size=2) as engine:
+        cold, computed = engine.call(inside.pages_of_a_prompt, prompt(0), 768)
+        warm, loaded = engine.call(inside.pages_of_a_prompt, prompt(0), 768)
+    assert server.status()["used_bytes"] == one_rank_bytes == 768 * LLAMA_TOKEN_BYTES // 2
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 768)
+    assert same_output(warm, cold)
+    assert [rank.digests for rank in computed[1:] + loaded] == [computed[0].digests] * 3
 
 
 def test_a_recurrent_model_without_prefix_caching_runs_uncached_and_says_why(

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,10 +18,10 @@ NIXL = Path(sys.prefix) / "extras" / "nixl"
 MANUAL = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
 
 
-def recipe(url, kvshm_first):
+def recipe(url, kvshm_first, role):
     config = json.loads(re.search(r"```json\n(.*?)```", MANUAL, re.DOTALL)[1])
     nixl, kvshm = members = config["kv_connector_extra_config"]["connectors"]
-    nixl["kv_buffer_device"] = "cpu"
+    nixl.update(kv_buffer_device="cpu", kv_role=role)
     kvshm["kv_connector_extra_config"] = {"kvshm.server_urls": url}
     members[:] = (kvshm, nixl) if kvshm_first else (nixl, kvshm)
     return config
@@ -50,25 +51,36 @@ def prefill(tokens):
     return output.num_cached_tokens, output.kv_transfer_params
 
 
+def decode(tokens, params):
+    """Also return how many tokens went through the model."""
+    executor = inside.core().model_executor
+    with mock.patch.object(executor, "execute_model", wraps=executor.execute_model) as execute:
+        (reply,) = inside.generate([tokens], options=params)
+    inside.settle()
+    return reply, sum(call.args[0].total_num_scheduled_tokens for call in execute.call_args_list)
+
+
 @pytest.mark.parametrize("kvshm_first", [False, True])
 def test_a_prefill_node_hits_and_hands_the_right_kv_to_a_decode_node(
     llama, uncached, server, tmp_path, kvshm_first
 ):
-    options = {"kv_transfer_config": recipe(server.url, kvshm_first)}
+    def start(host, role):
+        return host.start(llama, kv_transfer_config=recipe(server.url, kvshm_first, role))
+
     expected, hits = uncached.ask(prompt(0)), []
     with (
         node(tmp_path / "prefill") as one,
         node(tmp_path / "decode") as two,
-        one.start(llama, **options) as prefiller,
-        two.start(llama, **options) as decoder,
+        start(one, "kv_producer") as prefiller,
+        start(two, "kv_consumer") as decoder,
     ):
         for turn in "cold", "hit", "failed load":
             if turn == "failed load":
                 prefiller.call(inside.clear_before_each_load, server.url)
             hit, params = prefiller.call(prefill, prompt(0))
-            reply = decoder.ask(prompt(0), options=params)
+            reply, computed_tokens = decoder.call(decode, prompt(0), params)
             prefiller.call(inside.settle)
-            assert reply.cached_tokens >= 999, "NIXL delivers the whole prompt"
+            assert computed_tokens == len(reply.tokens), "NIXL delivers the whole prompt"
             assert same_output(reply, expected), turn
             hits.append(hit)
     assert hits[:2] == [0, 768]

@@ -50,13 +50,12 @@ def test_an_idle_engine_finds_a_restarted_server_unaided(host, llama, server):
         assert [engine.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
 
 
-def test_a_chunk_size_that_blocks_do_not_divide_is_one_line_and_no_failure(
+def test_a_chunk_size_that_blocks_do_not_divide_becomes_the_next_multiple(
     host, llama, uncached, start_server
 ):
-    server = start_server(chunk_size=192)
+    server = start_server(chunk_size=300)
     with host.start(llama, server.url) as engine:
-        replies = [engine.ask(prompt(0)) for _ in range(2)]
-    (line,) = (line for line in engine.log.splitlines() if "runs uncached" in line)
-    assert "--chunk-size" in line
-    assert same_output(replies[1], uncached.ask(prompt(0)))
-    assert server.status()["stored_chunks_total"] == 0
+        replies = [engine.ask(prompt(0, 1200)) for _ in range(2)]
+    assert [reply.cached_tokens for reply in replies] == [0, 3 * 384]
+    assert same_output(replies[1], uncached.ask(prompt(0, 1200)))
+    assert not engine.warnings

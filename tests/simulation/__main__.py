@@ -38,5 +38,5 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=100)
     arguments = parser.parse_args()
     seen, replays = run_seeds(range(arguments.first, arguments.first + arguments.count))
-    print(*(f"{count:8} {event}" for event, count in sorted(seen.items())), sep="\n")
+    print(*(f"{count:8} {event}" for event, count in sorted((+seen).items())), sep="\n")
     sys.exit(bool(replays))

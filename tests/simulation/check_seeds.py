@@ -2,7 +2,17 @@ import os
 
 from tests.simulation.__main__ import run_seeds
 from tests.simulation.configs import RELEASE
+from tests.simulation.models import METHODS
 
+_SURVIVED = "hits", "abort", "preemptions", "failed loads"
+_NEW_KINDS = (
+    *METHODS,
+    *("mla", "4 tensor ranks", "2 decode context ranks", "2 pipeline ranks"),
+    *["ring"] * (RELEASE >= 30),
+)
+# Too rare for a short run.
+_MLA = "mla over 4 tensor ranks", "mla over 4 tensor ranks and 2 decode context ranks"
+_IN_A_LONG_RUN = [f"{event} with {trait}" for event in _SURVIVED for trait in _MLA]
 _MUST_HAPPEN = (
     *("commits", "preemptions", "failed loads", "failed load copies", "failed store copies"),
     *("evictions before a load", "repeated lookups", "rejected drafts", "streamed inputs"),
@@ -16,6 +26,7 @@ _MUST_HAPPEN = (
         f"hits with {t}"
         for t in ("Scheduler", "AsyncScheduler", "speculation", "save_decode_cache")
     ),
+    *(f"{event} with {trait}" for event in _SURVIVED for trait in _NEW_KINDS),
     *(f"hits with {ranks} {kind} ranks" for ranks in (2, 3) for kind in ("tensor", "pipeline")),
     *(f"hits with prefix caching {state}" for state in ("on", "off")),
 )
@@ -25,7 +36,8 @@ def test_no_seed_reads_or_commits_a_wrong_byte_hangs_or_leaks():
     first, count = map(int, os.environ.get("KVSHM_TEST_SEEDS", "0,250").split(","))
     seen, replays = run_seeds(range(first, first + count))
     assert not replays, "\n".join(["replay with:", *replays])
-    assert not [event for event in _MUST_HAPPEN if not seen[event]]
+    wanted = [*_MUST_HAPPEN, *_IN_A_LONG_RUN * (count >= 1000)]
+    assert not [event for event in wanted if not seen[event]]
 
 
 def test_a_seed_replays_exactly():

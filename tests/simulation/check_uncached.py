@@ -46,7 +46,6 @@ def check_uncached(engine, lines, reason):
             {"layers": [Layer("recurrent", 96)]},
         ),
         ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
-        ("start the server with --chunk-size 12", {"layers": [Layer(block_tokens=12)]}),
     ],
 )
 def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines, reason, options):
@@ -56,7 +55,8 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
 @pytest.mark.parametrize(
     ("reason", "layers", "sections"),
     [
-        ("draft model (eagle)", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
+        ("use vLLM 0.34", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
+        ("drafter (dflash)", [FULL], {"speculative_config": SimpleNamespace(method="dflash")}),
         pytest.param(
             "speculative decoding",
             [STATE],
@@ -65,8 +65,6 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
         ),
         ("pooling needs every token", [FULL], {"model_config": _MEAN_POOLING}),
         ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
-        ("context parallelism", [FULL], {"parallel_config": {"decode_context_parallel_size": 2}}),
-        ("context parallelism", [FULL], {"parallel_config": {"prefill_context_parallel_size": 2}}),
     ],
 )
 def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
@@ -87,6 +85,14 @@ def test_several_groups_on_an_old_release_get_one_line(host, lines):
 def test_a_group_that_vllm_keeps_from_connectors_gets_one_line(host, lines, monkeypatch):
     monkeypatch.setattr(configs.specs.KVCacheConfig, "prefix_cacheable_group_ids", ())
     check_uncached(start(host), lines, "does not let a connector restore")
+
+
+def test_a_gpu_of_another_vendor_gets_one_line(host, lines, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    engine = start(host)
+    tensor = SimpleNamespace(device=torch.device("cuda"))
+    engine.workers[0].register_kv_caches({"layers.0": tensor})
+    check_uncached(engine, lines, "NVIDIA only")
 
 
 def test_a_prompt_that_attends_to_its_own_future_gets_one_line(host, lines):

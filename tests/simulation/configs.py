@@ -34,26 +34,28 @@ OURS = {
     "kv_connector_module_path": "kvshm.connector.vllm.connector",
     "kv_role": "kv_both",
 }
+KV_HEADS = 2
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": 4096,
     "hidden_size": 128,
     "num_hidden_layers": 2,
-    "num_attention_heads": 2,
+    "num_attention_heads": KV_HEADS,
     "max_position_embeddings": 1 << 17,
 }
 
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str = "full"  # or sliding, chunked, mla, recurrent
+    kind: str = "full"  # or sliding, chunked, mla, recurrent, ring, replayed
     block_tokens: int = 4
     window: int = 0
     heads: int = 1
     head_size: int = 1
     dtype: torch.dtype = torch.float32
     padded_bytes: int | None = None
+    is_draft: bool = False
 
 
 @functools.cache
@@ -80,6 +82,34 @@ def ngram():
     return c.SpeculativeConfig(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2)
 
 
+@functools.cache
+def drafter(method, max_tokens):
+    """The target is its own draft. "mtp" has a module for each of its three tokens."""
+    base = changed(_base_config(), model_config={"max_model_len": max_tokens})
+    draft = c.SpeculativeConfig(
+        method="eagle" if method == "mtp" else method,
+        model=base.model_config.model,
+        num_speculative_tokens=3,
+        target_model_config=base.model_config,
+        target_parallel_config=base.parallel_config,
+    )
+    if method == "mtp":
+        draft.method = method
+        draft.draft_model_config.hf_config.update({"n_predict": 3, "num_nextn_predict_layers": 3})
+    return draft
+
+
+def speculating(config, method):
+    draft = ngram()
+    if method != "ngram":
+        draft = copy.copy(drafter(method, config.model_config.max_model_len))
+        draft.draft_parallel_config = config.parallel_config
+    config = changed(config, speculative_config=draft)
+    if RELEASE >= 34:
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+    return config
+
+
 def changed(config, **sections):
     """A copy with some fields of some sections set. Building one afresh takes far longer."""
     config = copy.copy(config)
@@ -103,6 +133,8 @@ def make_config(
     async_scheduling=False,
     tensor_ranks=1,
     pipeline_ranks=1,
+    decode_context_ranks=1,
+    prefill_context_ranks=1,
     role="kv_both",
     settings=None,
     layout="LBHNC",
@@ -136,7 +168,9 @@ def make_config(
         parallel_config={
             "tensor_parallel_size": tensor_ranks,
             "pipeline_parallel_size": pipeline_ranks,
-            "world_size": tensor_ranks * pipeline_ranks,
+            "decode_context_parallel_size": decode_context_ranks,
+            "prefill_context_parallel_size": prefill_context_ranks,
+            "world_size": tensor_ranks * pipeline_ranks * prefill_context_ranks,
         },
         kv_transfer_config=multi or ours,
     )
@@ -153,9 +187,13 @@ def _describe(layer, config):
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
     page = common | {"num_kv_heads": layer.heads, "head_size": layer.head_size}
     page["dtype"] = layer.dtype
+    if layer.kind == "mla" and RELEASE >= 31:
+        page["max_tp_shards"] = 1
     name, window = {
         "sliding": ("SlidingWindow", {"sliding_window": layer.window}),
         "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": layer.window}),
+        "replayed": ("SlidingWindow", {"sliding_window": layer.window, "bounded_replay": True}),
+        "ring": ("CircularBuffer", {}),
     }.get(layer.kind, ("FullAttention", {}))
     if RELEASE < 35:
         name = "MLAAttention" if layer.kind == "mla" else name
@@ -250,5 +288,6 @@ def make_request(scheduler, name, prompt, new_tokens=1, params=None, logprobs=No
         prompt_logprobs=logprobs,
         extra_args=params and {"kv_transfer_params": params},
     )
-    hasher = kv_cache_utils.get_request_block_hasher(scheduler.hash_block_size, sha256)
+    ahead = [scheduler.num_hash_lookahead_tokens] if RELEASE >= 33 else []
+    hasher = kv_cache_utils.get_request_block_hasher(scheduler.hash_block_size, sha256, *ahead)
     return Request(name, prompt and list(prompt), sampling, None, block_hasher=hasher, **fields)

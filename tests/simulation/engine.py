@@ -20,6 +20,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from kvshm.connector.vllm.metadata import Jobs
 from tests.simulation.core import Core
 from tests.simulation.host import POISON
+from tests.simulation.pages import UNDRAFTED, Pages
 
 FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
 
@@ -31,25 +32,17 @@ def prefix_hashes(tokens, salt):
 
 
 @dataclass
-class Pages:
-    """One layer of one rank."""
-
-    layer: configs.Layer
-    group: int
-    words: np.ndarray  # [block, token, word]; a recurrent layer has one token
-    tag: int  # added to each value, so that no layer or rank can pass for another
-
-
-@dataclass
 class _Sequence:
     kv: np.ndarray
     computed_tokens: int
     known_tokens: int
+    drafted_tokens: int  # up to which the drafter's KV is final
 
 
 class Engine:
     def __init__(self, host, config, layers_by_rank, spare_blocks=200):
         self.host, self.config, self.seen = host, config, host.seen
+        self.lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
         self.weights = 0  # added to each value
         cache_configs = configs.plan_caches(config, layers_by_rank, spare_blocks)
         self.scheduler = configs.make_scheduler(config, cache_configs)
@@ -123,8 +116,17 @@ class Engine:
             for name in group.layer_names:
                 words = tensors[name].view(torch.int64).numpy()[:, 0]
                 words[:] = POISON
-                tag = zlib.crc32(f"{rank} {name}".encode())
-                self.pages[-1].append(Pages(layers[name], number, words, tag))
+                self.pages[-1].append(self._pages(rank, name, layers[name], number, words))
+
+    def _pages(self, rank, name, layer, group, words):
+        """Ranks that hold the same heads get the same tag."""
+        parallel = self.config.parallel_config
+        heads = {"mla": 1, "recurrent": parallel.world_size}.get(layer.kind, configs.KV_HEADS)
+        tensor_ranks = parallel.tensor_parallel_size
+        alike = tensor_ranks // heads if not tensor_ranks % heads else 1
+        tag = zlib.crc32(f"{rank // alike} {name}".encode())
+        turns = 1 if layer.kind == "recurrent" else parallel.decode_context_parallel_size
+        return Pages(layer, group, words, tag, self.lookahead * layer.is_draft, rank % turns, turns)
 
     def _watch_pool(self):
         free_blocks, get_new_blocks = self.pool.free_blocks, self.pool.get_new_blocks
@@ -159,7 +161,13 @@ class Engine:
             worker.start_load_kv(None)
         self.host.run_copies(self.copy_chance)
         self._admit(output)
-        sampled = [self._forward(name, output) for name in output.num_scheduled_tokens]
+        spans = {name: self._advance(name, output) for name in output.num_scheduled_tokens}
+        sampled = [self._forward(name, *span) for name, span in spans.items()]
+        for worker in self.workers if configs.RELEASE >= 30 else ():
+            worker.finish_forward()
+        if any(pages.layer.is_draft for rank_pages in self.pages for pages in rank_pages):
+            self.host.run_copies(self.copy_chance)
+            self._draft(spans)
         for worker in self.workers:
             worker.wait_for_save()
         self.host.run_copies(self.copy_chance)
@@ -175,10 +183,10 @@ class Engine:
         for name, start in starts.items():
             request = self.scheduler.requests[name]
             kv = self.kv_of(request) + self._weights_of[name]
-            self._sequences[name] = _Sequence(kv, start, request.num_tokens)
+            self._sequences[name] = _Sequence(kv, start, request.num_tokens, start)
 
     def kv_of(self, request):
-        positions = range(request.num_tokens, self.config.model_config.max_model_len + 8)
+        positions = range(request.num_tokens, self.config.model_config.max_model_len + 16)
         tokens = [*request.all_token_ids, *(FIRST_OUTPUT_TOKEN + p for p in positions)]
         if request.prompt_embeds is not None:
             tokens[: request.num_prompt_tokens] = request.prompt_embeds.sum(1).long().tolist()
@@ -186,41 +194,56 @@ class Engine:
             tokens[image.mm_position.offset] += zlib.crc32(image.identifier.encode())
         return prefix_hashes(tokens, request.cache_salt)
 
-    def _forward(self, name, output):
+    def _advance(self, name, output):
+        """Where the step starts and ends for a request, and where its accepted tokens do."""
         sequence = self._sequences[name]
         drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
         accepted = self.host.rng.randint(0, drafts) if drafts else 0
         self.seen["rejected drafts"] += drafts - accepted
         start = sequence.computed_tokens
         end = start + output.num_scheduled_tokens[name]
-        valid = sequence.computed_tokens = end - drafts + accepted
-        tables = [np.array(ids) for ids in self.scheduler.kv_cache_manager.get_block_ids(name)]
-        for rank_pages in self.pages:
-            for pages in rank_pages:
-                kv = sequence.kv[:end] + pages.tag
-                kv[valid:] = POISON
-                assert _attend(pages, tables[pages.group], kv, start), (
-                    f"{name} read wrong KV at token {start}, in a {pages.layer.kind} layer"
-                )
+        sequence.computed_tokens = end - drafts + accepted
+        return start, end, accepted
+
+    def _forward(self, name, start, end, accepted):
+        sequence = self._sequences[name]
+        valid = sequence.computed_tokens
+        for pages, table in self._layers(name, of_drafter=False):
+            self._attend(name, pages, table, start, valid, end)
         if valid < sequence.known_tokens:
             return []
         return [FIRST_OUTPUT_TOKEN + position for position in range(valid - accepted, valid + 1)]
 
+    def _draft(self, spans):
+        """It knows the prompt and one sampled token, so its last positions may be guesses."""
+        longest = self.config.model_config.max_model_len - 3
+        is_skipped = configs.RELEASE < 34 and not self.config.use_v2_model_runner
+        is_skipped &= any(end > longest for _, end, _ in spans.values())
+        self.seen["skipped drafters"] += is_skipped
+        for name, (start, end, _) in spans.items():
+            sequence = self._sequences[name]
+            valid = sequence.computed_tokens
+            final = min(valid, max(sequence.known_tokens, valid + 1) - self.lookahead)
+            first, final = sequence.drafted_tokens, max(final, sequence.drafted_tokens)
+            sequence.drafted_tokens = final
+            for pages, table in self._layers(name, of_drafter=True):
+                if is_skipped:
+                    pages.fill(table, start, end, UNDRAFTED)
+                else:
+                    self._attend(name, pages, table, first, final, end)
 
-def _attend(pages, table, kv, start):
-    """Write the KV from `start` on, and say whether all that it depends on was right."""
-    layer, words = pages.layer, pages.words
-    if layer.kind == "recurrent":
-        right = (
-            not start or (words[table[(start - 1) // layer.block_tokens]] == kv[start - 1]).all()
+    def _layers(self, name, of_drafter):
+        tables = [np.array(ids) for ids in self.scheduler.kv_cache_manager.get_block_ids(name)]
+        for pages in (pages for rank_pages in self.pages for pages in rank_pages):
+            if pages.layer.is_draft == of_drafter:
+                yield pages, tables[pages.group]
+
+    def _attend(self, name, pages, table, start, valid, end):
+        values = pages.values(self._sequences[name].kv, end)
+        values[valid:] = POISON
+        assert pages.attend(table, values, start), (
+            f"{name} read wrong KV at token {start}, in a {pages.layer.kind} layer"
         )
-        words[table[(len(kv) - 1) // layer.block_tokens]] = kv[-1]
-        return right
-    first = max(0, start - layer.window + 1) if layer.kind == "sliding" else 0
-    positions, offsets = np.divmod(np.arange(first, len(kv)), layer.block_tokens)
-    blocks, new = table[positions], start - first
-    words[blocks[new:], offsets[new:]] = kv[start:, None]
-    return (words[blocks, offsets] == kv[first:, None]).all()
 
 
 def make_worker(config, cache_config):

@@ -13,22 +13,12 @@ from kvshm.server.cache import key_prefixes
 from kvshm.transport.messages import KEY_BYTES
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
 from tests.simulation.host import Host
+from tests.simulation.models import draw_model
 
 MAX_TOKENS = 72
-_PAGE_BYTES = 64
 _MAX_DRAIN_TICKS = 3000
-_FAMILIES = (
-    ("full",),
-    ("full",),
-    ("sliding",),
-    ("full", "sliding"),
-    ("full", "sliding", "sliding"),
-    ("recurrent",),
-    ("recurrent", "full"),
-    ("recurrent", "full", "sliding"),
-)
 _FAULTS = ["abort"] * 4 + ["preempt", "reset", "sleep", "reload", "stick", "stall", "kill"]
-_ONE_GROUP = ("full",), ("sliding",)
+_SURVIVED = "abort", "preemptions", "failed loads"
 _MEMBERS = [None] * 4 + [(None, "Shortener"), ("Shortener", None)]
 
 
@@ -36,7 +26,7 @@ class Scenario:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.host = Host(
-            rng, rng.choice([8, 8, 16]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
+            rng, rng.choice([8, 8, 16, 10]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
         )
         self.host.copy_failure_rate = rng.choice([0, 0, 0.05, 0.2])
         self.host.lookup_delays_s = rng.choice([[0.0], [0.0, 0.0005, 0.02], [0.0, 0.0, 0.1, 0.5]])
@@ -51,7 +41,7 @@ class Scenario:
         self._names = (f"request-{number}" for number in itertools.count())
         self._may_load = set()  # request names
         self._storing = {}  # by request name: the request, its KV, how many tokens it may store
-        self._storable = {}  # by key: the KV up to the end of its chunk
+        self._storable = {}  # by key: a sequence's KV, and where in it the chunk ends
         self._weights_of = {}  # by namespace
         self._parent_of = {}  # by the server's key, for full attention
 
@@ -71,62 +61,42 @@ class Scenario:
 
     def _start_engines(self):
         rng = self.rng
-        kinds = rng.choice(_FAMILIES if configs.RELEASE >= 30 else _ONE_GROUP)
-        recurrent = "recurrent" in kinds
-        block_tokens = rng.choice([4, 8])
-        differ = len(kinds) > 1 and not recurrent and rng.random() < 0.4
-        layers = []
-        for kind in kinds:
-            size = rng.choice([4, 8]) if differ else block_tokens
-            window = rng.choice([3, 5, 8, 9, 12, 17, 26])
-            if kind == "recurrent":
-                layers.append(configs.Layer(kind, size, padded_bytes=_PAGE_BYTES))
-            else:
-                layers.append(configs.Layer(kind, size, window, head_size=_PAGE_BYTES // 8 // size))
-        ranks = rng.choice([1, 1, 2, 3])
-        piped = ranks > 1 and rng.random() < 0.6
-        layers *= -(-(ranks + 1) // len(layers)) if piped else 1
-        named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
-        by_rank = [named] * ranks
-        if piped:
-            cuts = [0, *sorted(rng.sample(range(1, len(layers)), ranks - 1)), len(layers)]
-            by_rank = [dict(list(named.items())[cuts[r] : cuts[r + 1]]) for r in range(ranks)]
-        speculates = not recurrent and not piped and rng.random() < 0.3
-        prefix_caching = recurrent or rng.random() < 0.5
-        fine_hashes = kinds == ("recurrent", "full") and rng.random() < 0.3
+        model = draw_model(rng)
+        prefix_caching = model.is_recurrent or rng.random() < 0.5
+        fine_hashes = model.kinds == ("recurrent", "full") and model.is_plain and rng.random() < 0.3
         roles = rng.choice(
             [["kv_both"]] * (1 if prefix_caching else 4)
             + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
         )
         members = rng.choice(_MEMBERS)
+        # A short limit brings requests near it, where vLLM may skip the drafter.
+        max_tokens = rng.choice([64, MAX_TOKENS]) if model.speculation else MAX_TOKENS
         for role in roles:
             config = configs.make_config(
-                max_tokens=MAX_TOKENS,
-                step_tokens=rng.choice([11, 16, 30, MAX_TOKENS, 2 * MAX_TOKENS]),
+                max_tokens=max_tokens,
+                step_tokens=rng.choice(
+                    [17, 23, 30, MAX_TOKENS, 2 * MAX_TOKENS, *model.short_steps]
+                ),
                 max_requests=rng.choice([2, 8]),
                 prefix_caching=prefix_caching,
-                async_scheduling=rng.random() < 0.5,
-                **{"pipeline_ranks" if piped else "tensor_ranks": ranks},
+                async_scheduling=rng.random() < 0.5 or model.drafts_in_a_pipeline,
                 role=role,
                 settings={"save_decode_cache": self.save_decode, "kvshm.mq_timeout": 1},
                 members=members,
+                **model.ranks,
             )
-            config.speculative_config = configs.ngram() if speculates else None
+            if model.speculation:
+                config = configs.speculating(config, model.speculation)
             config.cache_config.prefix_match_unit = 2 if fine_hashes else None
             config.cache_config.prefix_cache_retention_interval = rng.choice([0, None])
-            spare_blocks = rng.choice([2, 8, 20, 100])
-            if recurrent and piped:  # else vLLM alone can preempt for ever: a state for each step
-                spare_blocks = max(spare_blocks, ranks * kinds.count("recurrent") + 1)
-            engine = Engine(self.host, config, by_rank, spare_blocks)
+            spare_blocks = max(rng.choice([2, 8, 20, 100]), model.least_spare_blocks)
+            engine = Engine(self.host, config, model.layers_by_rank, spare_blocks)
             engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
             self._fail_some_allocations(engine.scheduler.kv_cache_manager)
             self.engines.append(engine)
         self.traits = [
-            *sorted(set(kinds)),
-            f"{ranks} {'pipeline' if piped else 'tensor'} ranks",
+            *model.traits,
             f"prefix caching {'on' if prefix_caching else 'off'}",
-            *["differing blocks"] * (len({layer.block_tokens for layer in layers}) > 1),
-            *["speculation"] * speculates,
             *([f"kvshm as member {members.index(None)}"] if members else []),
             *["save_decode_cache"] * self.save_decode,
             *sorted({type(engine.scheduler).__name__ for engine in self.engines}),
@@ -146,7 +116,7 @@ class Scenario:
         rng, name = self.rng, next(self._names)
         engine = rng.choice(self.engines)
         prompt = rng.choice(rng.choice([self._prompts[:1], self._prompts]))[
-            : rng.choice([32, 48, rng.randint(1, 60)])
+            : rng.choice([32, 33, 48, 60, rng.randint(1, 60)])
         ]
         if rng.random() < 0.3:
             prompt = prompt[: rng.randint(0, len(prompt))] + [rng.randrange(1000)] * 9
@@ -160,7 +130,7 @@ class Scenario:
             + [("skip_save", True), ("skip_load", True), ("max_offload_tokens", rng.randint(0, 40))]
             + [("logprobs", 0), ("cache_salt", rng.choice("ab")), ("resumable", True)]
         )
-        if option == "resumable" and {"recurrent", "speculation"} & set(self.traits):
+        if option == "resumable" and {"recurrent", "ring", "speculation"} & set(self.traits):
             option = None  # vLLM itself then computes past the tokens that the stream keeps
         if option == "resumable" and engine.config.max_concurrent_batches > 1:
             option = None  # vLLM itself loses a stream that it preempts with a step in flight
@@ -177,7 +147,8 @@ class Scenario:
         if role != "kv_producer" and option not in ("skip_load", "logprobs", "resumable"):
             self._may_load.add(name)
         if role != "kv_consumer" and option not in ("skip_save", "resumable"):
-            limit = MAX_TOKENS if self.save_decode and not is_cut else request.num_prompt_tokens
+            limit = request.num_prompt_tokens - engine.lookahead
+            limit = MAX_TOKENS if self.save_decode and not is_cut else max(0, limit)
             limit = min(limit, value) if option == "max_offload_tokens" else limit
             self._storing[name] = engine, request, engine.kv_of(request), limit
 
@@ -282,6 +253,8 @@ class Scenario:
         self._check_index()
         loaded = self.seen["loads"] - self.seen["failed loads"]
         self.seen.update({f"hits with {trait}": loaded for trait in self.traits})
+        for trait, event in itertools.product(self.traits, _SURVIVED):
+            self.seen[f"{event} with {trait}"] += self.seen[event] if loaded else 0
 
     def _tick_until(self, is_done, recovery_chance):
         for _ in range(_MAX_DRAIN_TICKS):
@@ -296,8 +269,7 @@ class Scenario:
         for name, (engine, request, kv, limit) in list(self._storing.items()):
             step = engine.scheduler.hash_block_size
             for number, digest in enumerate(request.block_hashes[: limit // step], 1):
-                if digest[:KEY_BYTES] not in self._storable:
-                    self._storable[digest[:KEY_BYTES]] = kv[: number * step]
+                self._storable.setdefault(digest[:KEY_BYTES], (kv, number * step))
             if request.is_finished() or len(request.block_hashes) >= limit // step:
                 del self._storing[name]
 
@@ -318,17 +290,22 @@ class Scenario:
         expected, weights = [], self._weights_of.get(store.namespace)
         if weights is None:  # committed within the step that made it
             weights = next(e.weights for e in self.engines if e.jobs)
-        for number, group_chunks in enumerate(chunks):
-            layers = [pages for pages in self.engines[0].pages[rank] if pages.group == number]
-            blocks = store.namespace.groups[number].entry_blocks
+        rank_pages = self.engines[0].pages[rank]
+        groups = self.engines[0].scheduler.kv_cache_config.kv_cache_groups
+        rings = {
+            pages.group for p in self.engines[0].pages for pages in p if pages.layer.kind == "ring"
+        }
+        numbers = [number for number in range(len(groups)) if number not in rings]
+        for number, group, group_chunks in zip(
+            numbers, store.namespace.groups, chunks, strict=True
+        ):
+            layers = [pages for pages in rank_pages if pages.group == number]
             for chunk in group_chunks:
-                kv = self._storable.get(store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES])
-                assert kv is not None, f"chunk {chunk} is one that no request may store"
+                found = self._storable.get(store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES])
+                assert found, f"chunk {chunk} is one that no request may store"
                 if layers:
-                    _, tokens, words = layers[0].words.shape
-                    kept = np.repeat(kv[-blocks * tokens :], words).reshape(blocks, 1, -1)
-                    tags = np.array([pages.tag + weights for pages in layers])
-                    expected.append((kept + tags[:, None]).tobytes())
+                    entries = [pages.entry(*found, group.entry_blocks) for pages in layers]
+                    expected.append((np.stack(entries, axis=1) + weights).tobytes())
         assert payload == b"".join(expected), f"rank {rank} committed wrong KV for chunks {chunks}"
 
     def _check_index(self):

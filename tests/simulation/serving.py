@@ -17,8 +17,10 @@ several_groups = pytest.mark.skipif(configs.RELEASE < 30, reason="they are cache
 names = map(str, itertools.count())
 
 
-def start(host, layers=(FULL,), spare_blocks=200, sections=None, **options):
+def start(host, layers=(FULL,), spare_blocks=200, sections=None, draft=None, **options):
     config = configs.changed(configs.make_config(**options), **sections or {})
+    if draft:
+        config, layers = configs.speculating(config, draft), [*layers, Layer(is_draft=True)]
     named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
     return Engine(host, config, [named] * config.parallel_config.world_size, spare_blocks)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvshm.connector.vllm.holds import Holds
 from kvshm.connector.vllm.model import Model
-from kvshm.connector.vllm.request import Tracked
+from kvshm.connector.vllm.request import State, Tracked
 from kvshm.transport.plan import Direction
 
 
@@ -17,7 +17,9 @@ class Admission:
         self._model, self._holds = model, holds
         self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
         self._has_queue = False  # a hit of this step waits for room
-        self._is_stuck: bool | None = None  # found out once a step, if at all
+        # These two are found out once a step, if at all.
+        self._is_stuck: bool | None = None
+        self._has_loaded: bool | None = None
 
     def grant(self, tokens: int) -> int | None:
         """All of a hit's tokens, none of them, or None for it to wait."""
@@ -31,11 +33,17 @@ class Admission:
         self._has_queue = not self._is_stuck
         return None if self._has_queue else 0
 
-    def stream_must_wait(self, request_id: str) -> bool:
-        return bool(self.parked) and request_id in self.streams
+    def must_give_way(self, request_id: str, is_engine_idle: bool) -> bool:
+        """vLLM stops at the first request that gets no blocks, even if one behind it has them."""
+        if not self.parked:
+            return False
+        if self._has_loaded is None:
+            loaded = (each for each in self.parked.values() if each.state is State.LOADED)
+            self._has_loaded = any(each.request.num_computed_tokens for each in loaded)
+        return request_id in self.streams or (is_engine_idle and self._has_loaded)
 
     def end_step(self) -> None:
-        self._has_queue, self._is_stuck = False, None
+        self._has_queue, self._is_stuck, self._has_loaded = False, None, None
 
     def _has_room(self, tokens: int) -> bool:
         """Should the server stall, the held destinations must leave room to recompute a request.

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from kvshm.connector.vllm.model import Model
-from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve
+from kvshm.transport.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve, Store
 
 Offer = dict[int, list[int]]  # a group's block ids, by chunk
 
@@ -14,7 +14,8 @@ Offer = dict[int, list[int]]  # a group's block ids, by chunk
 class Blocks:
     """For one namespace. It keeps nothing of a request, whose hashes and tables vLLM may change."""
 
-    def __init__(self, model: Model, pool: Any, namespace: Namespace) -> None:
+    def __init__(self, model: Model, pool: Any, namespace: Namespace, saves_decode: bool) -> None:
+        self.saves_decode = saves_decode
         self.namespace, self.chunk_tokens = namespace, namespace.chunk_tokens
         self._model, self._pool = model, pool
         self._hashes_per_chunk = namespace.chunk_tokens // model.hash_tokens
@@ -68,30 +69,39 @@ class Blocks:
         return Retrieve(self.namespace, self.keys(request, chunks), skips), block_ids
 
     def sources(
-        self, request: Any, tables: Sequence[list[int]] | None, states: Any, chunks: range
+        self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
     ) -> list[Offer]:
         """By group: the blocks of `chunks`, or each recurrent state up to their end.
 
-        Without `tables`, they come from vLLM's own cache. So does what a hit needs, and the
-        request no longer has, at the last chunk's edge before this step.
+        A request may no longer have all that a hit needs at the last chunk's edge before this
+        step. vLLM's own cache may.
         """
         edge = min(request.num_computed_tokens // self.chunk_tokens, chunks.stop)
         offers = []
         for number, group in enumerate(self._model.groups):
-            if tables is None:
-                offer = {}
-            elif group.recurrent:
+            if group.recurrent:
                 offer = self._handed_off(request, number, states, chunks.stop)
             else:
                 offer = self._in_table(number, tables[self._model.group_numbers[number]], chunks)
-            for chunk in self.namespace.groups[number].needed_chunks(edge):
-                if chunk in chunks and chunk not in offer:
-                    if block_ids := self._in_vllms_cache(request, number, chunk):
-                        offer[chunk] = block_ids
-                    elif group.reach_tokens is None:
-                        break
+            if group.reach_tokens:
+                offer = self._in_vllms_cache(request, number, range(chunks.start, edge)) | offer
             offers.append(dict(sorted(offer.items())))
         return offers
+
+    def in_vllms_cache(self, request: Any, chunks: range) -> list[Offer]:
+        return [self._in_vllms_cache(request, n, chunks) for n in range(len(self._model.groups))]
+
+    def store(self, request: Any, offers: list[Offer], end: int) -> tuple[Store, list[list[int]]]:
+        """The message for the offers before chunk `end`, and by group their blocks."""
+        chunks = [[chunk for chunk in offer if chunk < end] for offer in offers]
+        block_ids = [
+            [block for chunk in kept for block in offer[chunk]]
+            for offer, kept in zip(offers, chunks, strict=True)
+        ]
+        keys = self.keys(request, end)
+        return Store(
+            self.namespace, keys, chunks, request.num_prompt_tokens, self.saves_decode
+        ), block_ids
 
     def useful_chunks(self, offers: list[Offer], chunks: range, future_chunks: int) -> int:
         """How far the offers are worth storing: to where a hit can end, now or in a later step."""
@@ -136,13 +146,16 @@ class Blocks:
                     offer[chunks - 1] = [block_id]
         return offer
 
-    def _in_vllms_cache(self, request: Any, number: int, chunk: int) -> list[int] | None:
-        """Found by their hashes, so they hold this very prefix."""
+    def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Offer:
+        """What a hit needs at the end of `chunks`. Found by hash, so it is this very prefix's."""
         hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
-        group_number, block_ids = self._model.group_numbers[number], []
-        for position in self._positions(number, chunk):
-            block_hash = request.block_hashes[(position + 1) * hashes_per_block - 1]
-            if not (found := self._pool.get_cached_block(block_hash, [group_number])):
-                return None
-            block_ids.append(found[0].block_id)
-        return block_ids
+        group_numbers, offer = [self._model.group_numbers[number]], {}
+        needed = self.namespace.groups[number].needed_chunks(chunks.stop)
+        for chunk in range(max(needed.start, chunks.start), chunks.stop):
+            ends = ((at + 1) * hashes_per_block - 1 for at in self._positions(number, chunk))
+            found = [
+                self._pool.get_cached_block(request.block_hashes[n], group_numbers) for n in ends
+            ]
+            if all(found):
+                offer[chunk] = [block.block_id for (block,) in found]
+        return offer

@@ -28,6 +28,7 @@ WorkerMetadata: Any = getattr(base, "KVConnectorWorkerMetadata", _Absent)
 HOST_SOURCE = base.CacheHitSource.HOST if hasattr(base, "CacheHitSource") else None  # 0.32
 # From 0.30 a worker can fail a request's load. Before, it names blocks, which vLLM then reuses.
 FAILS_LOADS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
+WAITS_FOR_HELD_BLOCKS = hasattr(base.KVConnectorBase_V1, "has_pending_block_frees")  # 0.30
 
 _WEIGHT_UPDATES = "reload_weights", "update_weights", "finish_weight_update"
 _PROCESS_MARK = f"@{secrets.token_hex(8)}"

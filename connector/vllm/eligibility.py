@@ -20,7 +20,7 @@ class Eligibility:
     def __init__(self, config: Any) -> None:
         self._config, self._adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
-        self._loads, self._stores = role != "kv_producer", role != "kv_consumer"
+        self._loads, self.stores = role != "kv_producer", role != "kv_consumer"
         if self._loads and compat.needs_routes_of_a_hit(config):
             self._loads = False
             log.warning(
@@ -59,17 +59,14 @@ class Eligibility:
             max_store_tokens=0 if options.skip_save else limit,
         )
 
-    def may_store(self, tracked: Tracked) -> bool:
-        return self._stores and tracked.max_store_tokens > 0
-
     def has_same_adapter(self, tracked: Tracked) -> bool:
         """Its files may have changed since the request arrived."""
         lora = tracked.request.lora_request
         return not lora or self._adapters.identify(lora) == tracked.adapter
 
     def stop_storing(self, reason: str) -> None:
-        if self._stores:
-            self._stores = False
+        if self.stores:
+            self.stores = False
             log.warning("kvshm: this engine stores no more: %s", reason)
 
 

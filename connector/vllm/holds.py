@@ -14,6 +14,7 @@ class _Hold:
     blocks: list[Any]
     ranks_left: int
     on_failure: Callable[[], None] | None
+    on_end: Callable[[], None] | None
 
 
 class Holds:
@@ -30,14 +31,18 @@ class Holds:
         return len(self._holds)
 
     def take(
-        self, direction: Direction, block_ids: list[list[int]], on_failure: Callable[[], None]
+        self,
+        direction: Direction,
+        block_ids: list[list[int]],
+        on_failure: Callable[[], None] | None = None,
+        on_end: Callable[[], None] | None = None,
     ) -> int:
         """Return the job's number."""
         blocks = [self._pool.blocks[block_id] for ids in block_ids for block_id in ids]
         self._pool.touch(blocks)
         self.load_blocks += len(blocks) if direction is Direction.LOAD else 0
         number = next(self._numbers)
-        self._holds[number] = _Hold(direction, blocks, self._ranks, on_failure)
+        self._holds[number] = _Hold(direction, blocks, self._ranks, on_failure, on_end)
         return number
 
     def rank_failed(self, number: int) -> None:
@@ -69,3 +74,5 @@ class Holds:
         self.late_loads.discard(number)
         self.load_blocks -= len(hold.blocks) if hold.direction is Direction.LOAD else 0
         self._pool.free_blocks(reversed(hold.blocks))  # tails are evicted first
+        if hold.on_end:
+            hold.on_end()

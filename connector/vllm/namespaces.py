@@ -21,10 +21,11 @@ _SHARD_STEPS = 32  # workers describe their shards in the first step, behind any
 
 
 class Namespaces:
-    def __init__(self, model: Model, pool: Any, lookups: Lookups) -> None:
+    def __init__(self, model: Model, pool: Any, lookups: Lookups, saves_decode: bool) -> None:
         self.generation = b""  # empty while the engine shares its entries with others
         self.updates: Updates = {}
         self._model, self._pool, self._lookups = model, pool, lookups
+        self._saves_decode = saves_decode
         self._secret = secrets.token_bytes(16)
         self._shards: list[Shard] | None = None  # empty if they cannot be cached
         self._steps_without_shards = 0
@@ -39,8 +40,13 @@ class Namespaces:
         if not tracked.placed or tracked.placed.engine_namespace is not namespace:
             own = _within(namespace, tracked.adapter)
             own = _within(own, self._secret if tracked.is_private else None)
-            tracked.placed = Placed(namespace, Blocks(self._model, self._pool, own))
+            tracked.placed = Placed(
+                namespace, Blocks(self._model, self._pool, own, self._saves_decode)
+            )
         return tracked.placed
+
+    def is_current(self, placed: Placed) -> bool:
+        return placed.engine_namespace is self._current()
 
     @property
     def is_open(self) -> bool:

@@ -88,7 +88,20 @@ class Tracked:
     generation: bytes = b""  # the engine's, when the request's KV began
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
+    first_hit_at: float | None = None
     placed: Placed | None = None
+
+    def storable_prompt_chunks(self, placed: Placed) -> int:
+        allowed_chunks = self.max_store_tokens // placed.blocks.chunk_tokens
+        return min(placed.blocks.prompt_chunks(self.request), allowed_chunks)
+
+    def storable_chunks(self, placed: Placed, scheduled_tokens: int) -> int:
+        """Once this step has computed so many more tokens."""
+        blocks, tokens = placed.blocks, self.request.num_computed_tokens + scheduled_tokens
+        limit = self.max_store_tokens // blocks.chunk_tokens
+        if not blocks.saves_decode:
+            limit = self.storable_prompt_chunks(placed)
+        return min(blocks.final_chunks(self.request, tokens), limit)
 
     def store_no_further(self, tokens: int | None) -> None:
         if tokens is not None:

@@ -17,6 +17,7 @@ from kvshm.connector.vllm.admission import Admission
 from kvshm.connector.vllm.drafts import DraftGaps
 from kvshm.connector.vllm.eligibility import Eligibility
 from kvshm.connector.vllm.holds import Holds
+from kvshm.connector.vllm.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Settled
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.namespaces import Namespaces
@@ -30,6 +31,7 @@ from kvshm.transport.plan import Direction
 
 log = logging.getLogger(__name__)
 
+_LAZY_WAIT_S = 0.2  # that a hit waits for the stores of what its blocks would evict
 CONSUMER_WAIT_S = 0.5  # for the stores that a producer has announced
 
 
@@ -41,12 +43,16 @@ class SchedulerSide(Side):
         self._role = config.kv_transfer_config.kv_role
         self._eligibility = Eligibility(config)
         self._lookups = engine.open_lookups(settings.endpoint(config))
-        self._namespaces = Namespaces(model, manager.block_pool, self._lookups)
-        self._holds = Holds(manager.block_pool, model.ranks)
-        self._admission = Admission(model, manager.block_pool, self._holds)
-        self._stores = Stores(
-            manager, self._namespaces, self._eligibility, self._holds, settings.save_decode_cache
-        )
+        pool = manager.block_pool
+        self._namespaces = Namespaces(model, pool, self._lookups, settings.save_decode_cache)
+        self._holds = Holds(pool, model.ranks)
+        self._admission = Admission(model, pool, self._holds)
+        lazy = None
+        if settings.lazy_offload and (reason := why_eager(config, model)):
+            log.warning("kvshm: lazy_offload has no effect, and stores are eager: %s", reason)
+        elif settings.lazy_offload:
+            lazy = LazyStores(model, pool, self._namespaces, self._holds)
+        self._stores = Stores(manager, self._namespaces, self._eligibility, self._holds, lazy)
         self._draft_gaps = DraftGaps(config, model.hash_tokens)
         self._stats = Recorder()
         self._tracked: dict[str, Tracked] = {}
@@ -90,13 +96,16 @@ class SchedulerSide(Side):
         return not (self._has_other_members and params.get("do_remote_prefill"))
 
     def offer(self, request: Any, local_tokens: int) -> int | None:
-        if not (tracked := self._tracked.get(request.request_id)):
-            must_wait = self._admission.stream_must_wait(request.request_id)
-            return None if must_wait and compat.may_wait(request) else 0
-        self._admission.parked.pop(request.request_id, None)
-        tracked.state, tracked.local_tokens = State.WAITING, local_tokens
-        tracked.generation = self._namespaces.generation
+        if tracked := self._tracked.get(request.request_id):
+            self._admission.parked.pop(request.request_id, None)
+            tracked.state, tracked.local_tokens = State.WAITING, local_tokens
+            tracked.generation = self._namespaces.generation
         if not compat.may_wait(request):
+            return 0
+        is_idle = self._scheduler is not None and not self._scheduler.running
+        if self._admission.must_give_way(request.request_id, is_idle):
+            return None
+        if not tracked:
             return 0
         asked = tracked.placed and tracked.placed.question
         if asked and local_tokens < asked.asked_tokens and asked.is_open_for_this_step():
@@ -125,9 +134,10 @@ class SchedulerSide(Side):
 
     def finish(self, request: Any) -> None:
         self._admission.streams.discard(request.request_id)
-        tracked = self._tracked.pop(request.request_id, None)
-        if tracked and tracked.state is not State.LOADING:  # that one keeps its blocks for now
-            self._admission.parked.pop(request.request_id, None)
+        if tracked := self._tracked.pop(request.request_id, None):
+            self._stores.finish(tracked)
+            if tracked.state is not State.LOADING:  # that one keeps its blocks for now
+                self._admission.parked.pop(request.request_id, None)
 
     # A step
 
@@ -197,7 +207,11 @@ class SchedulerSide(Side):
         if (chunks := question.found_chunks(now)) is None:
             return None
         tokens = chunks * placed.blocks.chunk_tokens - tracked.local_tokens
-        return self._admission.grant(tokens) if tokens > 0 else 0
+        if not (granted := self._admission.grant(tokens) if tokens > 0 else 0):
+            return granted
+        tracked.first_hit_at = tracked.first_hit_at or now
+        is_clear = self._stores.clear_the_way(tokens)
+        return tokens if is_clear or now > tracked.first_hit_at + _LAZY_WAIT_S else None
 
     def _question(self, request: Any, placed: Placed) -> Question:
         """For the request as it is now: another connector may have shortened its prompt."""

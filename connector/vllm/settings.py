@@ -58,6 +58,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "mq_timeout": parse_seconds,
     "heartbeat_interval": parse_seconds,
     "save_decode_cache": parse_flag,
+    "lazy_offload": parse_flag,
     "transport": lambda value, name: parse_transport(value),
 }
 
@@ -79,13 +80,12 @@ _NOT_NEEDED = {
                 *("max_deferral_seconds", "threshold", "select_count"),
             )
         ),
-        "kvshm stores a chunk as soon as it is computed",
+        "lazy_offload follows the pace of vLLM's own evictions",
     ),
 }
 # Those that ask, when true, for something that kvshm does not do.
 _REFUSED_IF_ON = {
     "autostart": "run `kvshm server` yourself, or call kvshm.serve() from Python",
-    "lazy_offload": "remove it, since kvshm stores a chunk as soon as it is computed",
     "transfer_intermediate_tensors": "remove it, since kvshm moves KV alone",
 }
 # What people look for here, some from LMCache's in-process connector, and the server decides.
@@ -104,6 +104,7 @@ class Settings:
     mq_timeout: float = 300.0
     heartbeat_interval: float = 10.0
     save_decode_cache: bool = False
+    lazy_offload: bool = False
     transport: str = "auto"
     notices: tuple[str, ...] = ()  # a line for each key that has no effect
 

@@ -137,3 +137,22 @@ def test_ngram_speculation_hits_and_saves_no_rejected_draft(host, llama, uncache
     assert same_output(cold, expected)
     assert same_output(warm, expected)
     assert same_output(next_turn, uncached.ask(tokens + cold.tokens))
+
+
+@pytest.mark.parametrize("lazy", [pytest.param(False, marks=pytest.mark.full), True])
+def test_21_prompts_over_two_pools_of_16_hit_only_with_lazy_stores(
+    host, llama, uncached, start_server, lazy
+):
+    prompts, prompt_bytes = [prompt(seed, 1025) for seed in range(21)], 1024 * LLAMA_TOKEN_BYTES
+    server = start_server(size_gb=16 * prompt_bytes / 2**30)
+    options = {
+        "kv_transfer_config": connector(server.url, lazy_offload=lazy),
+        "enable_prefix_caching": True,
+        "kv_cache_memory_bytes": 16 * prompt_bytes,
+    }
+    with host.start(llama, **options) as engine:
+        turns = [[engine.ask(tokens, max_tokens=2) for tokens in prompts] for _ in range(3)]
+    expected = uncached.ask_all(prompts, max_tokens=2)
+    share = sum(reply.cached_tokens for turn in turns[1:] for reply in turn) / (2 * 21 * 1025)
+    assert share >= 0.85 if lazy else share == 0
+    assert all(all(map(same_output, turn, expected)) for turn in turns)

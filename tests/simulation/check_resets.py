@@ -85,6 +85,19 @@ def test_an_engine_sleeps_on_a_backlog_of_hits_larger_than_its_batch(host, mode,
     assert all(request.num_output_tokens == 9 for request in requests) == (mode == "keep")
 
 
+def test_a_request_that_gets_no_blocks_gives_way_to_one_that_has_been_loaded(host):
+    engine = start(host)
+    serve(engine)
+    engine.add("loaded", PROMPT)
+    run(engine, lambda: host.seen["loads"])
+    other = engine.add("other", [7] * 3)
+    ask = engine.scheduler.connector.get_num_new_matched_tokens
+    assert not engine.scheduler.running and ask(other, 0) == (None, False)
+    engine.step()
+    run(engine)
+    assert other.is_finished()
+
+
 def test_a_load_that_may_still_write_keeps_its_blocks_through_a_reset(host):
     engine = start(host)
     serve(engine)

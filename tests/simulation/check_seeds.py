@@ -21,7 +21,7 @@ _MUST_HAPPEN = (
     *("reset", "sleep", "reload", "kill", "stall", "stick", "endless stalls"),
     *(f"aborts while {s}" for s in ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING", "PREEMPTED")),
     *(f"hits with {t}" for t in ("full", "sliding")),
-    *(f"hits with {t}" for t in ("recurrent", "differing blocks") if RELEASE >= 30),
+    *(f"hits with {t}" for t in ("recurrent", "differing blocks", "lazy stores") if RELEASE >= 30),
     *(
         f"hits with {t}"
         for t in ("Scheduler", "AsyncScheduler", "speculation", "save_decode_cache")

@@ -155,8 +155,7 @@ def make_config(
         _base_config(),
         model_config={"max_model_len": max_tokens},
         cache_config={"enable_prefix_caching": prefix_caching}
-        | ({"kv_cache_layout": layout} if RELEASE >= 29 else {})
-        | ({"mamba_cache_mode": "align" if prefix_caching else "none"} if RELEASE < 35 else {}),
+        | ({"kv_cache_layout": layout} if RELEASE >= 29 else {}),
         scheduler_config={
             "max_num_batched_tokens": step_tokens,
             "max_num_scheduled_tokens": step_tokens,
@@ -204,6 +203,10 @@ def _describe(layer, config):
 
 def plan_caches(config, layers_by_rank, spare_blocks):
     """Each rank's cache configuration, with room for one longest request and `spare_blocks`."""
+    if RELEASE < 35:
+        kinds = {layer.kind for layers in layers_by_rank for layer in layers.values()}
+        is_aligned = "recurrent" in kinds and config.cache_config.enable_prefix_caching
+        config.cache_config.mamba_cache_mode = "align" if is_aligned else "none"
     described = [
         {name: _describe(layer, config) for name, layer in layers.items()}
         for layers in layers_by_rank

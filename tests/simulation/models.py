@@ -25,6 +25,10 @@ class Model:
         return "recurrent" in self.kinds
 
     @property
+    def has_only_full_attention(self):
+        return not {"recurrent", "sliding"} & set(self.kinds)
+
+    @property
     def is_plain(self):
         return self.ranks.get("decode_context_ranks", 1) == 1
 
@@ -68,8 +72,8 @@ def draw_model(rng):
     speculation = rng.choice(METHODS) if not has_state and rng.random() < 0.5 else None
     if stages > 1 and speculation == "ngram":
         speculation = None
-    if RELEASE == 34 and "sliding" in kinds and speculation in ("eagle", "mtp"):
-        speculation = None  # its own prefix cache then reads past the end of the hashes
+    if kinds == ("sliding",) and speculation in ("eagle", "mtp"):
+        speculation = None  # vLLM's own prefix cache then reads past the end of the hashes
     if speculation not in (None, "ngram"):
         layers.append(replace(layers[0], is_draft=True))
     named = [(f"layers.{number}", layer) for number, layer in enumerate(layers)]

@@ -68,7 +68,7 @@ class Scenario:
             [["kv_both"]] * (1 if prefix_caching else 4)
             + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
         )
-        members = rng.choice(_MEMBERS)
+        members, is_lazy = rng.choice(_MEMBERS), rng.random() < 0.4
         # A short limit brings requests near it, where vLLM may skip the drafter.
         max_tokens = rng.choice([64, MAX_TOKENS]) if model.speculation else MAX_TOKENS
         for role in roles:
@@ -81,7 +81,11 @@ class Scenario:
                 prefix_caching=prefix_caching,
                 async_scheduling=rng.random() < 0.5 or model.drafts_in_a_pipeline,
                 role=role,
-                settings={"save_decode_cache": self.save_decode, "kvshm.mq_timeout": 1},
+                settings={
+                    "save_decode_cache": self.save_decode,
+                    "kvshm.mq_timeout": 1,
+                    "kvshm.lazy_offload": is_lazy,
+                },
                 members=members,
                 **model.ranks,
             )
@@ -99,6 +103,7 @@ class Scenario:
             f"prefix caching {'on' if prefix_caching else 'off'}",
             *([f"kvshm as member {members.index(None)}"] if members else []),
             *["save_decode_cache"] * self.save_decode,
+            *["lazy stores"] * (is_lazy and prefix_caching and model.has_only_full_attention),
             *sorted({type(engine.scheduler).__name__ for engine in self.engines}),
         ]
 

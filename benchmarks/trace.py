@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gzip
 import heapq
 import itertools
 import json
@@ -25,7 +26,12 @@ from kvshm.transport.session import Session
 
 CHUNK_TOKENS = 512  # the trace has one id for as many
 PIECE_TOKENS = 8192  # a step of chunked prefill
-WAYS = {"whole": "kvshm", "pieces": "kvshm, stored in pieces", "uncapped": "kvshm, no prompt cap"}
+WAYS = {
+    "whole": "kvshm",
+    "pieces": "kvshm, stored in pieces",
+    "uncapped": "kvshm, no prompt cap",
+    "adaptive": "kvshm, adaptive eviction",
+}
 _ENTRY_BYTES = 4096  # hit rates do not depend on it
 _NAMESPACE = m.Namespace(b"trace", CHUNK_TOKENS, (m.Group(1, 0, (_ENTRY_BYTES,)),))
 _TIMEOUT_S = 60
@@ -43,13 +49,13 @@ class Request(NamedTuple):
 
 def read(path, limit=None):
     try:
-        with open(path) as lines:
+        with (gzip.open if str(path).endswith(".gz") else open)(path, "rt") as lines:
             rows = map(json.loads, itertools.islice(filter(str.strip, lines), limit))
             requests = [Request(*(row[name] for name in Request._fields)) for row in rows]
         if any(request.chunks for request in requests):
             return requests
         problem = f"no prompt fills a chunk of {CHUNK_TOKENS} tokens"
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         problem = repr(error)
     raise parts.Skipped(
         f"{path} is not a trace ({problem}); each line needs JSON with {', '.join(Request._fields)}"
@@ -91,7 +97,9 @@ class Replay:
     def __init__(self, capacity, way):
         self._way = way
         with contextlib.ExitStack() as stack:
-            self._server = stack.enter_context(KVShmServer(capacity * _ENTRY_BYTES, CHUNK_TOKENS))
+            flags = "--eviction-policy", "adaptive" if way == "adaptive" else "LRU"
+            server = KVShmServer(capacity * _ENTRY_BYTES, CHUNK_TOKENS, flags=flags)
+            self._server = stack.enter_context(server)
             self._server.wait_for_pool()
             if (size_bytes := self._server.status()["capacity_bytes"]) != capacity * _ENTRY_BYTES:
                 raise RuntimeError(f"a pool of {size_bytes} bytes does not hold {capacity} chunks")
@@ -105,9 +113,12 @@ class Replay:
         self._owed = []  # releases and commits, which go ahead of the next request
 
     def run(self, path, limit):
+        return self.play(read(path, limit))
+
+    def play(self, requests):
         hits, sampled = 0, itertools.count(-1, -1)  # sampled output is never the same twice
         uncapped = self._way == "uncapped"
-        for request in read(path, limit):
+        for request in requests:
             chunks = request.chunks
             total = (request.input_length + request.output_length * uncapped) // CHUNK_TOKENS
             ids = np.array([*chunks, *itertools.islice(sampled, total - len(chunks))], np.int64)

@@ -8,20 +8,18 @@ shard is committed. One that some rank never completes just ages out, or a later
 """
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 
-import msgspec
-
-from kvshm.server.index import Entry, Index
+from kvshm.server.eviction import policy_named
+from kvshm.server.index import Entry, Index, Step, Table, Use
+from kvshm.server.keys import entry_key
+from kvshm.server.keys import key_prefixes as key_prefixes
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import KEY_BYTES, MAX_ENTRIES, Group, Namespace, Retrieve, Store
 from kvshm.transport.plan import Direction
-
-Table = list[list[Entry | None]]  # by group, then by chunk
 
 
 @dataclass(slots=True)
@@ -42,21 +40,22 @@ class Lease:
 
 class Cache:
     def __init__(self, eviction_policy: str = "LRU") -> None:
-        if eviction_policy.strip().upper() != "LRU":
-            raise Error(f"kvshm has no {eviction_policy!r} eviction; use --eviction-policy LRU")
-        self.index = Index()
+        self.index = Index(policy_named(eviction_policy))
         self.stored_entries = 0
         self.unfit_entries = 0
         self._admitted: set[Entry] = set()
 
-    def lookup(self, namespace: Namespace, keys: bytes) -> int:
+    def lookup(self, namespace: Namespace, keys: bytes, repeated: bool = False) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
-        return hit_chunks(namespace, self.refreshed(namespace, keys))
+        table = self.table(namespace, keys)
+        self._use(Step.LOOKUP, repeated, namespace, keys, table)
+        return hit_chunks(namespace, table)
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         namespace = retrieve.namespace
         _check_per_group(namespace, retrieve.skip_blocks)
-        table = self.refreshed(namespace, retrieve.keys)
+        table = self.table(namespace, retrieve.keys)
+        self._use(Step.LOAD, rank > 0, namespace, retrieve.keys, table)
         hit = hit_chunks(namespace, table)
         lease = Lease(Direction.LOAD, rank, namespace.chunk_tokens, [])
         extents = []
@@ -80,30 +79,28 @@ class Cache:
     def reserve(self, store: Store, rank: int) -> tuple[Lease, int]:
         """Lease the offered shards that nobody has or is writing. Also: how many did not fit."""
         _check_store(store)
-        groups = store.namespace.groups
-        table = self.refreshed(store.namespace, store.keys)
+        namespace = store.namespace
+        table = self.table(namespace, store.keys)
         if self._admitted:  # the client has these bytes now, and L2 may never deliver them
             for row, chunks in zip(table, store.chunks, strict=True):
                 for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
                     self.index.drop(entry)
-            table = self.refreshed(store.namespace, store.keys)
-        if _lacks_head(store, table):
-            nothing: list[list[int]] = [[] for _ in groups]
-            chunk_tokens = store.namespace.chunk_tokens
-            return Lease(Direction.STORE, rank, chunk_tokens, nothing, headless=True), 0
+            table = self.table(namespace, store.keys)
+        lease = Lease(Direction.STORE, rank, namespace.chunk_tokens, [])
+        lease.headless = _lacks_head(store, table)
+        offers = [[] for _ in table] if lease.headless else store.chunks
         # Making room for a prefix must not cost it its own head.
         own = [entry for row in table for entry in row if entry]
         for entry in own:
             self.index.lease(entry)
-        granted, unfit = self._claim(store, rank, table)
+        granted, unfit = self._claim(namespace, store.keys, offers, rank, table)
         for entry in own:
             self.index.unlease(entry)
-        self._refresh(table)
+        self._use(Step.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
         self.unfit_entries += unfit
 
-        lease = Lease(Direction.STORE, rank, store.namespace.chunk_tokens, [])
         extents: list[bytes] = []
-        for group, claimed in zip(groups, granted, strict=True):
+        for group, claimed in zip(namespace.groups, granted, strict=True):
             start, end = shard_span(group, rank)
             lease.chunks.append(list(claimed))
             lease.entries += claimed.values()
@@ -116,12 +113,9 @@ class Cache:
         """Return the chunks written, less any that were cleared or orphaned during the copy."""
         written = set()
         for chunk, entry in zip(itertools.chain(*lease.chunks), lease.entries, strict=True):
-            entry.writing_ranks &= ~(1 << lease.rank)
+            self.stored_entries += self.index.fill(entry, 1 << lease.rank)
             if entry.key:
                 written.add(chunk)
-                entry.missing_ranks &= ~(1 << lease.rank)
-                self.index.whole_entries += not entry.missing_ranks
-                self.stored_entries += not entry.missing_ranks
             self.index.unlease(entry)
         return len(written)
 
@@ -136,10 +130,15 @@ class Cache:
         parent = self.index.entries.get(parent_key) if parent_key else None
         if parent_key and not parent:
             return None
+        if parent:
+            self.index.lease(parent)
         if entry := self.index.add(key, entry_bytes(group), len(group.block_bytes), parent):
             entry.writing_ranks = entry.missing_ranks
             self.index.lease(entry)
+            self.index.use([entry])
             self._admitted.add(entry)
+        if parent:
+            self.index.unlease(parent)
         return entry
 
     def settle(self, entry: Entry, filled: bool) -> bool:
@@ -147,24 +146,56 @@ class Cache:
         self._admitted.remove(entry)
         if not filled:
             self.index.drop(entry)
-        elif entry.key:
-            entry.missing_ranks = entry.writing_ranks = 0
-            self.index.whole_entries += 1
+        published = self.index.fill(entry, entry.missing_ranks)
         self.index.unlease(entry)
-        return bool(entry.key)
+        return published
 
     def clear(self) -> int:
         cleared = self.index.whole_entries
-        while self.index.entries:
-            self.index.drop(next(iter(self.index.entries.values())))
+        for entry in list(self.index.entries.values()):
+            self.index.drop(entry)
         return cleared
 
-    def _claim(self, store: Store, rank: int, table: Table) -> tuple[list[dict[int, Entry]], int]:
-        groups = store.namespace.groups
-        prefixes, sizes = key_prefixes(store.namespace), [entry_bytes(group) for group in groups]
+    def table(self, namespace: Namespace, keys: bytes) -> Table:
+        """The entries of a prefix. To look at them is no use of them."""
+        if len(keys) % KEY_BYTES:
+            raise Error(f"keys must be {KEY_BYTES} bytes each")
+        if len(keys) // KEY_BYTES * len(namespace.groups) > MAX_ENTRIES:
+            raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
+        get, starts = self.index.entries.get, range(0, len(keys), KEY_BYTES)
+        return [
+            [get(prefix + keys[start : start + KEY_BYTES]) for start in starts]
+            for prefix in key_prefixes(namespace)
+        ]
+
+    def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
+        """The entries of a prefix, which the server is about to use itself."""
+        table = self.table(namespace, keys)
+        self.index.use(_tail_first(table))
+        return table
+
+    def _use(
+        self,
+        step: Step,
+        repeated: bool,
+        namespace: Namespace,
+        keys: bytes,
+        table: Table,
+        prompt_tokens: int = 0,
+    ) -> None:
+        if keys:
+            chunks = max(len(keys) // KEY_BYTES, prompt_tokens // namespace.chunk_tokens)
+            use = Use(step, repeated, key_prefixes(namespace)[0], keys, chunks, table)
+            self.index.use(_tail_first(table), use)
+
+    def _claim(
+        self, namespace: Namespace, keys: bytes, offers: list[list[int]], rank: int, table: Table
+    ) -> tuple[list[dict[int, Entry]], int]:
+        groups = namespace.groups
+        prefixes, sizes = key_prefixes(namespace), [entry_bytes(group) for group in groups]
         granted: list[dict[int, Entry]] = [{} for _ in groups]
         unfit = 0
-        for chunk, number in sorted((c, n) for n, cs in enumerate(store.chunks) for c in set(cs)):
+        for chunk, number in sorted((c, n) for n, cs in enumerate(offers) for c in set(cs)):
             group, row = groups[number], table[number]
             if not (entry := row[chunk]):
                 if unfit:
@@ -173,7 +204,7 @@ class Cache:
                 has_parent = chunk > 0 and not group.window_chunks
                 if has_parent and not row[chunk - 1]:
                     continue  # nobody could ever hit it
-                key = prefixes[number] + store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+                key = entry_key(prefixes[number], keys, chunk)
                 if key in self.index.entries:
                     continue  # keys that are not a chain
                 parent = row[chunk - 1] if has_parent else None
@@ -188,23 +219,10 @@ class Cache:
                 granted[number][chunk] = entry
         return granted, unfit
 
-    def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
-        """The entries of a prefix, which count as used from now."""
-        if len(keys) % KEY_BYTES:
-            raise Error(f"keys must be {KEY_BYTES} bytes each")
-        if len(keys) // KEY_BYTES * len(namespace.groups) > MAX_ENTRIES:
-            raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
-        get, starts = self.index.entries.get, range(0, len(keys), KEY_BYTES)
-        table = [
-            [get(prefix + keys[start : start + KEY_BYTES]) for start in starts]
-            for prefix in key_prefixes(namespace)
-        ]
-        self._refresh(table)
-        return table
 
-    def _refresh(self, table: Table) -> None:
-        by_chunk = table[0] if len(table) == 1 else list(itertools.chain(*zip(*table, strict=True)))
-        self.index.refresh(filter(None, reversed(by_chunk)))
+def _tail_first(table: Table) -> list[Entry]:
+    by_chunk = table[0] if len(table) == 1 else list(itertools.chain(*zip(*table, strict=True)))
+    return list(filter(None, reversed(by_chunk)))
 
 
 @functools.lru_cache(256)
@@ -223,12 +241,6 @@ def _shard_extents(group: Group, rank: int, entries: Iterable[Entry]) -> list[by
     if end - start == entry_bytes(group):
         return [entry.extents for entry in entries]
     return [arena.cut(entry.extents, start, end) for entry in entries]
-
-
-@functools.lru_cache(64)
-def key_prefixes(namespace: Namespace) -> tuple[bytes, ...]:
-    digest = hashlib.sha256(msgspec.msgpack.encode(namespace)).digest()[:14]
-    return tuple(digest + number.to_bytes() for number in range(len(namespace.groups)))
 
 
 def resume_point(groups: Sequence[Group], limit: int, has: Callable[[int, int], bool]) -> int:

@@ -2,6 +2,7 @@ import grp
 import math
 from dataclasses import dataclass
 
+from kvshm.server.eviction import policy_named
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
 from kvshm.transport.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
@@ -33,6 +34,7 @@ class Config:
                 f"--chunk-size is {self.chunk_size}; give 1 to {MAX_CHUNK_TOKENS} tokens, "
                 "a multiple of the engine's block size"
             )
+        policy_named(self.eviction_policy)
         if not 0 < self.watermark <= 1:
             raise Error(
                 f"--eviction-trigger-watermark is {self.watermark}; give a share above 0, up to 1.0"

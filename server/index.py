@@ -1,11 +1,19 @@
-"""The entries of L1, in order of last use, and their eviction. No I/O.
+"""The entries of L1, and what happens to them. No I/O.
 
 An entry is one chunk of one cache group, with a shard per rank. Full-attention entries form a
 tree, and only a leaf without a lease can be evicted, so a prefix loses its tail before its head.
+
+    add --> unfinished --publish--> whole        Either kind is `use`d any number of times.
+                |                     |
+                +------> removed <----+          By `drop`, or to make room.
+
+The index tells its listeners of each publication, use and removal. The eviction policy is one.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kvshm.shm_layout import arena
 
@@ -20,33 +28,87 @@ class Entry:
         "missing_ranks",
         "next_sibling",
         "parent",
+        "place",
         "previous_sibling",
         "writing_ranks",
     )
 
     def __init__(self, key: bytes, extents: bytes, ranks: int) -> None:
-        self.key = key  # empty once dropped
+        self.key = key  # empty once removed
         self.extents = extents
         self.leases = 0
-        self.missing_ranks = (1 << ranks) - 1  # a bit each; visible when none is left
+        self.missing_ranks = (1 << ranks) - 1  # a bit each; whole when none is left
         self.writing_ranks = 0
+        self.place: Any = None  # the policy's own
         self.parent: Entry | None = None
         self.first_child: Entry | None = None
         self.next_sibling: Entry | None = None
         self.previous_sibling: Entry | None = None
 
 
+Table = list[list[Entry | None]]  # a prompt's entries, by group and then by chunk
+
+
+class Step(enum.IntEnum):
+    """The messages of one request, in their order. Any of them may be left out."""
+
+    LOOKUP = enum.auto()
+    LOAD = enum.auto()
+    STORE = enum.auto()
+
+
+class Use(NamedTuple):
+    """The message that a prompt's entries are used for."""
+
+    step: Step
+    repeated: bool  # a lookup that is asked again, or a transfer of a rank after the first
+    key_prefix: bytes  # of the first group, which stands for the namespace
+    keys: bytes
+    prompt_chunks: int  # more than the keys name, where a prompt is stored in pieces
+    table: Table
+
+    def held(self) -> tuple[int, int]:
+        """How far into the prompt L1 has entries, in chunks, and the bytes of those entries."""
+        chunks = size_bytes = 0
+        for row in self.table:
+            if entries := list(filter(None, row)):
+                chunks = max(chunks, row.index(entries[-1], len(entries) - 1) + 1)
+                size_bytes += len(entries) * arena.total_bytes(entries[0].extents)
+        return chunks, size_bytes
+
+
+class Listener:
+    def published(self, entry: Entry) -> None:
+        """It has become whole, and so visible."""
+
+    def used(self, entries: list[Entry], use: Use | None) -> None:
+        """Tails come before heads. Without a `use`, it is the server's own, as for L2."""
+
+    def removed(self, entry: Entry) -> None:
+        """It still has its key. It may never have been published."""
+
+
+class Policy(Listener, ABC):
+    """It first hears of an entry when that is used, which is before its first lease ends."""
+
+    @abstractmethod
+    def victim(self) -> Entry | None:
+        """The entry to evict next, which has neither a lease nor a child."""
+
+
 class Index:
-    def __init__(self) -> None:
+    def __init__(self, make_policy: Callable[["Index"], Policy]) -> None:
         self.arena = arena.Arena()
-        self.entries: OrderedDict[bytes, Entry] = OrderedDict()  # least recently used first
+        self.entries: dict[bytes, Entry] = {}
+        self.policy = make_policy(self)
+        self.listeners: list[Listener] = [self.policy]
         self.whole_entries = 0
         self.leased_entries = 0
         self.evicted_entries = 0
 
     def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry | None:
-        """Evict just enough for a new entry, though never its parent."""
-        if not self._make_room(size_bytes, parent):
+        """Evict just enough for a new entry. The caller holds a lease on the parent."""
+        if not self._make_room(size_bytes):
             return None
         entry = self.entries[key] = Entry(key, self.arena.allocate(size_bytes), ranks)
         if parent:
@@ -56,11 +118,22 @@ class Index:
             parent.first_child = entry
         return entry
 
-    def refresh(self, entries: Iterable[Entry]) -> None:
-        """The last one given will be the last to go."""
-        move_to_end = self.entries.move_to_end
-        for entry in entries:
-            move_to_end(entry.key)
+    def fill(self, entry: Entry, ranks: int) -> bool:
+        """These ranks, a bit each, have written their shards. The last one publishes the entry."""
+        entry.writing_ranks &= ~ranks
+        if not entry.key:
+            return False
+        entry.missing_ranks &= ~ranks
+        if entry.missing_ranks:
+            return False
+        self.whole_entries += 1
+        for listener in self.listeners:
+            listener.published(entry)
+        return True
+
+    def use(self, entries: list[Entry], use: Use | None = None) -> None:
+        for listener in self.listeners:
+            listener.used(entries, use)
 
     def lease(self, entry: Entry) -> None:
         self.leased_entries += not entry.leases
@@ -74,7 +147,7 @@ class Index:
                 self.arena.free(entry.extents)
 
     def drop(self, entry: Entry) -> None:
-        """Forget an entry and its descendants. The bytes of each stay until its last lease ends."""
+        """Remove an entry and its descendants. The bytes of each stay until its last lease ends."""
         if not entry.key:
             return
         if entry.previous_sibling:
@@ -88,6 +161,8 @@ class Index:
         while doomed:
             entry = doomed.pop()
             doomed += filter(None, (entry.first_child, entry.next_sibling))
+            for listener in self.listeners:
+                listener.removed(entry)
             del self.entries[entry.key]
             self.whole_entries -= not entry.missing_ranks
             entry.key = b""
@@ -95,19 +170,12 @@ class Index:
             if not entry.leases:
                 self.arena.free(entry.extents)
 
-    def _make_room(self, size_bytes: int, spared: Entry | None) -> bool:
+    def _make_room(self, size_bytes: int) -> bool:
         if size_bytes > self.arena.size_bytes:
             return False
-        passed_over = 0
         while self.arena.free_bytes < size_bytes:
-            if passed_over >= len(self.entries):
+            if not (victim := self.policy.victim()):
                 return False
-            oldest = next(iter(self.entries.values()))
-            if oldest.leases or oldest.first_child or oldest is spared:
-                self.entries.move_to_end(oldest.key)  # in use, so recently used
-                passed_over += 1
-            else:
-                self.evicted_entries += not oldest.missing_ranks
-                self.drop(oldest)
-                passed_over = 0
+            self.evicted_entries += not victim.missing_ranks
+            self.drop(victim)
         return True

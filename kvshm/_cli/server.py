@@ -26,7 +26,7 @@ def server(
     port: Annotated[int, Option(help="0 takes a free one.")] = DEFAULT_PORT,
     chunk_size: Annotated[int, Option(help="Tokens in a chunk.")] = 256,
     l1_size_gb: Annotated[float, Option(help="The pool's size in GiB.")] = 4.0,
-    eviction_policy: Annotated[str, Option(help="Only LRU.")] = "LRU",
+    eviction_policy: Annotated[str, Option(help="LRU or adaptive.")] = "LRU",
     eviction_trigger_watermark: Annotated[float, Option(help="The share of L1 to use.")] = 1.0,
     http_host: Annotated[str, Option(help="Where to serve HTTP.")] = "127.0.0.1",
     http_port: Annotated[

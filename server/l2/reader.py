@@ -14,8 +14,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvshm.server.cache import Cache, Table, entry_bytes, is_whole, key_prefixes, resume_point
-from kvshm.server.index import Entry
+from kvshm.server.cache import Cache, entry_bytes, is_whole, key_prefixes, resume_point
+from kvshm.server.index import Entry, Table
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health

@@ -13,8 +13,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
 
-from kvshm.server.cache import Table
-from kvshm.server.index import Entry
+from kvshm.server.index import Entry, Table
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object

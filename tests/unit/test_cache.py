@@ -10,6 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvshm import Error
 from kvshm.server.cache import Cache
+from kvshm.server.index import Listener
+from kvshm.server.keys import key_prefixes
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.transport.messages import Group, Namespace, Retrieve, Store
 
@@ -24,8 +26,8 @@ def keys_of(text):
     return b"".join(hashlib.md5(text[: n + 1].encode()).digest() for n in range(len(text)))
 
 
-def cache_of(units):
-    cache = Cache()
+def cache_of(units, policy="LRU"):
+    cache = Cache(policy)
     cache.index.arena.grow(units * UNIT)
     return cache
 
@@ -41,6 +43,10 @@ def store(cache, *arguments, **options):
 
 def lookup(cache, text, namespace=FULL):
     return cache.lookup(namespace, keys_of(text))
+
+
+def order_of(cache):
+    return [entry.key for entry in cache.index.policy.order]
 
 
 def test_a_store_past_its_prompt_is_refused_unless_it_asks():
@@ -89,6 +95,29 @@ def test_a_hybrid_hit_ends_where_every_group_can_resume():
     assert (chunks, lease.chunks, lease.size_bytes) == (3, [[1, 2], [1, 2], [2]], 7 * UNIT)
 
 
+def test_listeners_hear_of_each_publication_use_and_removal():
+    heard, letters = [], {keys_of(text)[-16:]: text[-1] for text in ("a", "ab", "x")}
+
+    class Recorder(Listener):
+        def published(self, entry):
+            heard.append("+" + letters[entry.key[-16:]])
+
+        def used(self, entries, use):
+            heard.append(use.step.name + ":" + "".join(letters[it.key[-16:]] for it in entries))
+
+        def removed(self, entry):
+            heard.append("-" + letters[entry.key[-16:]])
+
+    cache = cache_of(6)
+    cache.index.listeners.append(Recorder())
+    for rank in 0, 1:
+        store(cache, "ab", SHARDED, rank)
+    lookup(cache, "ab", SHARDED)
+    store(cache, "x", SHARDED)
+    cache.clear()
+    assert " ".join(heard) == "STORE:ba STORE:ba +a +b LOOKUP:ba -b STORE:x -a -x"
+
+
 texts = st.text("ab", min_size=1, max_size=7)
 
 
@@ -105,7 +134,7 @@ def test_eviction_is_lru_tail_first_also_for_stores_in_pieces(capacity, operatio
                 store(cache, text[:end], chunks=[list(range(start, end))])
         kept = prefixes[:capacity] if piece else present
         model = ([prefix for prefix in model if prefix not in kept] + kept[::-1])[-capacity:]
-        assert [key[-16:] for key in cache.index.entries] == [keys_of(p)[-16:] for p in model]
+        assert [key[-16:] for key in order_of(cache)] == [keys_of(p)[-16:] for p in model]
 
 
 def cells(extents):
@@ -117,11 +146,12 @@ class Overlapping(RuleBasedStateMachine):
     """Stores and loads in any order. Each cell of L1 records what was last written to it."""
 
     namespaces = st.sampled_from([FULL, SHARDED, HYBRID])
+    policy = "LRU"
 
     def __init__(self):
         super().__init__()
-        self.cache, self.memory = cache_of(24), {}
-        self.stores, self.loads = [], []
+        self.cache, self.memory = cache_of(24, self.policy), {}
+        self.stores, self.loads, self.fetches = [], [], []
 
     @staticmethod
     def contents(namespace, text, lease):
@@ -163,6 +193,30 @@ class Overlapping(RuleBasedStateMachine):
     def end_load(self, which):
         self.cache.release(self.loads.pop(which % len(self.loads))[0])
 
+    @rule(namespace=namespaces, text=texts)
+    def look_up(self, namespace, text):
+        lookup(self.cache, text, namespace)
+
+    @rule(text=texts)
+    def start_fetch(self, text):
+        (prefix,) = key_prefixes(FULL)
+        key, parent = prefix + keys_of(text)[-16:], text[:-1] and prefix + keys_of(text)[-32:-16]
+        is_new = key not in self.cache.index.entries
+        if is_new and (entry := self.cache.admit(key, FULL.groups[0], parent or None)):
+            self.memory[cells(entry.extents)[0]] = FULL.identity, text, 0, 0, 0
+            self.fetches.append(entry)
+
+    @precondition(lambda self: self.fetches)
+    @rule(filled=st.booleans())
+    def end_fetch(self, filled):
+        self.cache.settle(self.fetches.pop(0), filled)
+
+    @rule(text=texts)
+    def store_keys_that_are_no_chain(self, text):
+        keys = b"".join(map(keys_of, text.replace("a", "x").replace("b", "y")))
+        offer = Store(FULL, keys, [list(range(len(text)))], 4 * len(text))
+        self.cache.commit(self.cache.reserve(offer, 0)[0])
+
     @rule()
     def clear(self):
         self.cache.clear()
@@ -173,6 +227,7 @@ class Overlapping(RuleBasedStateMachine):
             assert [self.memory[cell] for cell in cells(lease.extents)] == contents
         index = self.cache.index
         leased = {entry for lease, _ in self.stores + self.loads for entry in lease.entries}
+        leased.update(self.fetches)
         owned = [cell for e in leased | set(index.entries.values()) for cell in cells(e.extents)]
         assert len(set(owned)) == len(owned) == 24 - index.arena.free_bytes // UNIT
         assert index.leased_entries == len(leased)
@@ -182,8 +237,15 @@ class Overlapping(RuleBasedStateMachine):
     def teardown(self):
         for lease, _ in self.stores + self.loads:
             self.cache.release(lease)
+        for entry in self.fetches:
+            self.cache.settle(entry, filled=False)
         assert store(self.cache, "z" * 24) == 24
 
 
-TestOverlapping = Overlapping.TestCase
+class OverlappingAdaptive(Overlapping):
+    policy = "adaptive"
+
+
+TestOverlapping, TestOverlappingAdaptive = Overlapping.TestCase, OverlappingAdaptive.TestCase
 TestOverlapping.settings = settings(max_examples=100, stateful_step_count=40)
+TestOverlappingAdaptive.settings = TestOverlapping.settings

@@ -47,7 +47,7 @@ def test_each_store_and_retrieve_is_one_log_line_in_which_names_stay_text(server
         (["--l1-size-gb", 0.001], "at least 0.03125"),
         (["--l1-size-gb", "nan"], "at least 0.03125"),
         (["--chunk-size", 0], "--chunk-size is 0"),
-        (["--eviction-policy", "ARC"], "use --eviction-policy LRU"),
+        (["--eviction-policy", "ARC"], "use --eviction-policy LRU, or adaptive"),
         (["--eviction-trigger-watermark", 80], "up to 1.0"),
         (["--shm-group", "no such group"], "no group"),
         (["--shm-group", 99999999999], "no group"),

@@ -1,0 +1,25 @@
+"""Whether the learned order does as well as LRU would."""
+
+_ALLOWANCE = 0.003  # the share of each prompt that may be lost, so that it tries again in the end
+# Keeping a prompt for longer loses others' hits first and pays later, so some loss is borne.
+_STAKE_PROMPTS = 16
+_STAKE_OF_POOL = 1 / 8
+_USUAL_OF_PROMPTS = 256
+
+
+class Score:
+    def __init__(self) -> None:
+        self.is_behind = False
+        self.lead_bytes = 0.0  # our hits less LRU's
+        self._usual_bytes = 0.0  # of a prompt
+        self._prompts = 0
+
+    def count(self, asked_bytes: int, gained_bytes: int, pool_bytes: int) -> None:
+        """`asked_bytes` is 0 for a prompt that has no entry to tell its size by."""
+        if asked_bytes:
+            self._prompts += self._prompts < _USUAL_OF_PROMPTS
+            self._usual_bytes += (asked_bytes - self._usual_bytes) / self._prompts
+        stake = _STAKE_PROMPTS * self._usual_bytes + _STAKE_OF_POOL * pool_bytes
+        lead = self.lead_bytes + gained_bytes + _ALLOWANCE * self._usual_bytes
+        self.lead_bytes = max(-1.5 * stake, min(lead, stake))  # the distant past does not count
+        self.is_behind = lead < (-stake / 2 if self.is_behind else -stake)

@@ -27,6 +27,7 @@ _HELP = {
     "lookup_tokens_total": "Tokens looked up, in whole chunks.",
     "hit_tokens_total": "Tokens that lookups found.",
     "l2_healthy": "0 while reading or writing L2 is failing.",
+    "l2_used_bytes": "Size of the objects in an L2 directory.",
     "l2_queued_chunks": "Chunks that wait to be written to L2.",
     "l2_written_chunks_total": "Chunks written to L2.",
     "l2_dropped_chunks_total": "Chunks left out of L2: it was behind, full or failing.",

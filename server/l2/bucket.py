@@ -1,4 +1,4 @@
-"""L2 in an S3 bucket. The endpoint and the credentials come from the usual AWS variables."""
+"""L2 in an S3 bucket. The endpoint and the credentials come from AWS's environment variables."""
 
 import io
 import math
@@ -23,6 +23,23 @@ _TIMEOUT_S = 30
 _REMEMBER_S = 600  # after which a lifecycle rule may have removed an object
 _REMEMBER_COUNT = 1 << 16
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_SETTINGS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "REGION", "DEFAULT_REGION")
+# What an error's text may say, and what that means. The first that matches counts.
+_CAUSES = {
+    r"redirect without LOCATION|<Code>(AuthorizationHeaderMalformed|IllegalLocationConstraint)": (
+        "the bucket is in another region; set AWS_REGION to the bucket's"
+    ),
+    r"<Code>(ExpiredToken|TokenRefreshRequired)": (
+        "the session token has expired; start the server with a new AWS_SESSION_TOKEN, "
+        "or give it a role, whose tokens are renewed"
+    ),
+    r"<Code>InvalidToken": "the session token is not valid; correct or unset AWS_SESSION_TOKEN",
+    r"/latest/(api/token|meta-data/)": (
+        "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the "
+        "server a role. AWS_PROFILE and ~/.aws are not read"
+    ),
+    r"Failed to read .*token file": "the file with the role's token cannot be read; check its path",
+}
 
 
 class Bucket:
@@ -30,12 +47,14 @@ class Bucket:
 
     def __init__(self, bucket: str, prefix: str) -> None:
         self._seen_at: OrderedDict[str, float] = OrderedDict()
+        self._undeleted: set[str] = set()  # damaged, so a write must replace them
         self._lock = threading.Lock()
-        _clean_variables()
-        endpoint = next(filter(None, map(os.getenv, _ENDPOINT_VARIABLES)), "")
+        endpoint = next(filter(None, map(_variable, _ENDPOINT_VARIABLES)), "")
         if endpoint and not _is_url(endpoint):
             raise Error("AWS_ENDPOINT_URL is not a URL; write it like https://HOST:PORT")
-        config: Any = {"endpoint": endpoint} if endpoint else {}
+        config: Any = {it.lower(): value for it in _SETTINGS if (value := _variable(f"AWS_{it}"))}
+        config |= {"aws_endpoint_url_s3": endpoint} if endpoint else {}
+        config["disable_bulk_delete"] = True  # some stores lack it, and all have the plain one
         try:
             self._store = S3Store(
                 bucket,
@@ -57,8 +76,10 @@ class Bucket:
         return time.monotonic() < self._seen_at.get(name, -math.inf) + _REMEMBER_S
 
     def has(self, name: str) -> bool:
+        if name in self._undeleted:
+            return False
         try:
-            self._store.head(name)
+            self._head(name)
         except FileNotFoundError:
             self._forget(name)
             return False
@@ -75,26 +96,40 @@ class Bucket:
     def write(self, name: str, content: Bytes) -> None:
         # In one request, so that a kill leaves no parts behind to pay for.
         self._store.put(name, content.data, use_multipart=False)
+        self._undeleted.discard(name)
         self._remember(name)
 
     def remove(self, name: str) -> None:
         self._forget(name)
-        self._store.delete(name)
+        try:
+            self._store.delete(name)
+        except (exceptions.BaseError, OSError):
+            if len(self._undeleted) < _REMEMBER_COUNT:
+                self._undeleted.add(name)
 
     def refresh(self, names: Sequence[str]) -> None:
         """A bucket has no order of use; its lifecycle rule goes by age."""
 
     def explain(self, error: BaseException) -> str:
         # Never the error's own text, which can quote the endpoint, the key id and the signature.
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, str(error)):
+                return cause
         if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
             return "access is denied; check the AWS credentials and the bucket's policy"
         if isinstance(error, FileNotFoundError):
             return "the bucket does not exist; create it, or correct --l2"
         if status := re.search(r"status code: (\d{3})", str(error)):
-            return f"the endpoint answers HTTP {status[1]}; check its load, and AWS_REGION"
-        return (
-            "the endpoint does not answer; check AWS_ENDPOINT_URL, the credentials and the network"
-        )
+            return f"the endpoint answers HTTP {status[1]}; check its load and its log"
+        return "the endpoint does not answer; check AWS_ENDPOINT_URL and the network"
+
+    def _head(self, name: str) -> None:
+        try:
+            self._store.head(name)
+        except exceptions.GenericError as error:
+            if "status code: 400" in str(error):  # only the answer to a GET has a body to say why
+                self._store.get_range(name, start=0, end=1)
+            raise
 
     def _remember(self, name: str) -> None:
         with self._lock:
@@ -108,12 +143,11 @@ class Bucket:
             self._seen_at.pop(name, None)
 
 
-def _clean_variables() -> None:
+def _variable(name: str) -> str:
     """A file of secrets often leaves a line end on a value, and obstore panics on those."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        os.environ[name] = os.environ[name].strip()
-        if not os.environ[name].isprintable():
-            raise Error(f"{name} has a line break or a control character in it; set it again")
+    if not (value := os.getenv(name, "").strip()).isprintable():
+        raise Error(f"{name} has a line break or a control character in it; set it again")
+    return value
 
 
 def _is_url(text: str) -> bool:

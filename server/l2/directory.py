@@ -1,16 +1,16 @@
 """L2 in a directory, bounded by LRU. A file's modification time is its last use."""
 
 import contextlib
+import functools
 import io
 import os
+import secrets
 import tempfile
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
-
-from obstore.store import LocalStore
 
 from kvshm.server.l2 import objects
 from kvshm.shm_layout.errors import Error
@@ -19,13 +19,12 @@ from kvshm.shm_layout.errors import Error
 class Directory:
     def __init__(self, root: Path, capacity_bytes: float) -> None:
         self.capacity_bytes = capacity_bytes
+        self.used_bytes = 0  # with the writes under way
         self._root = root
         self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently used first
-        self._used_bytes = 0  # with the writes under way
         self._lock = threading.Lock()
-        os.umask(0o077)  # obstore has no other way to make its files owner-only
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            root.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
             self._scan()
             self._make_room(0)
@@ -34,7 +33,6 @@ class Directory:
                 f"cannot write to the L2 directory {str(root)!r} ({error.strerror}); "
                 "fix its permissions, or give --l2 another"
             ) from None
-        self._store = LocalStore(root)
 
     def knows(self, name: str) -> bool:
         return name in self._sizes
@@ -49,7 +47,6 @@ class Directory:
         return True
 
     def open(self, name: str) -> io.RawIOBase:
-        # Not through obstore, which would read into a buffer of its own and so copy twice.
         try:
             return io.FileIO(self._root / name)
         except FileNotFoundError:
@@ -59,11 +56,11 @@ class Directory:
     def write(self, name: str, content: objects.Bytes) -> None:
         try:
             self._make_room(len(content))
-            self._store.put(name, content.data, use_multipart=False)
+            self._put(name, content)
             self._remember(name, len(content))
         finally:
             with self._lock:
-                self._used_bytes -= len(content)
+                self.used_bytes -= len(content)
 
     def remove(self, name: str) -> None:
         self._forget(name)
@@ -80,8 +77,20 @@ class Directory:
                 self._sizes.move_to_end(name)
 
     def explain(self, error: BaseException) -> str:
-        cause = str(error).partition("\n")[0]
-        return f"{cause!r}; check the directory's permissions and free space, or set --l2-size-gb"
+        cause = getattr(error, "strerror", None) or repr(error)
+        return f"{cause}; check the directory's permissions and free space, or set --l2-size-gb"
+
+    def _put(self, name: str, content: objects.Bytes) -> None:
+        staged = self._root / f"{name}#{secrets.randbits(63)}"
+        for folder in self._root, staged.parent:  # either may have been deleted, to empty L2
+            folder.mkdir(0o700, exist_ok=True)
+        try:
+            with open(staged, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(content.data)
+            staged.replace(self._root / name)
+        except OSError:
+            staged.unlink(missing_ok=True)
+            raise
 
     def _scan(self) -> None:
         found = []
@@ -93,7 +102,7 @@ class Directory:
                 if not staged:
                     stat = path.stat()
                     found.append((stat.st_mtime_ns, name, stat.st_size))
-                elif number.isdecimal():  # obstore's name for a write that a kill cut short
+                elif number.isdecimal():  # a write that a kill cut short
                     self._unlink_if_ours(f"{name}#{number}")
         for _, name, size_bytes in sorted(found):
             self._remember(name, size_bytes)
@@ -102,10 +111,10 @@ class Directory:
         """Count `size_bytes` as used, even if this raises."""
         evicted = []
         with self._lock:
-            self._used_bytes += size_bytes
-            while self._sizes and self._used_bytes > self.capacity_bytes:
+            self.used_bytes += size_bytes
+            while self._sizes and self.used_bytes > self.capacity_bytes:
                 name, freed_bytes = self._sizes.popitem(last=False)
-                self._used_bytes -= freed_bytes
+                self.used_bytes -= freed_bytes
                 evicted.append(name)
         for name in evicted:
             self._unlink_if_ours(name)
@@ -119,9 +128,9 @@ class Directory:
 
     def _remember(self, name: str, size_bytes: int) -> None:
         with self._lock:
-            self._used_bytes += size_bytes - self._sizes.get(name, 0)
+            self.used_bytes += size_bytes - self._sizes.get(name, 0)
             self._sizes[name] = size_bytes
 
     def _forget(self, name: str) -> None:
         with self._lock:
-            self._used_bytes -= self._sizes.pop(name, 0)
+            self.used_bytes -= self._sizes.pop(name, 0)

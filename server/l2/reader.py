@@ -1,7 +1,10 @@
 """Brings the rest of a prefix from L2 into L1, under a deadline.
 
 First a survey finds how far L2 can take the hit, so that a miss evicts nothing. Then the missing
-entries are read straight into L1, head first and several at once.
+entries are read straight into L1, head first and several at once. Fetches take turns.
+
+A hit of a window or recurrent model also needs the windows at its end, which come last. So a fetch
+that is running out of time makes a *stop*: it reads the windows at the chunk that it has reached.
 """
 
 import bisect
@@ -9,20 +12,22 @@ import collections
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvshm.server.cache import Cache, entry_bytes, is_whole, key_prefixes, resume_point
+from kvshm.server.cache import Cache, entry_bytes, is_whole, resume_point
 from kvshm.server.index import Entry, Table
+from kvshm.server.keys import entry_key, key_prefixes
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import BadObject, Object, name_of
 from kvshm.server.l2.workers import Workers
 from kvshm.server.loop import Post, when_done
-from kvshm.transport.messages import KEY_BYTES, Namespace
+from kvshm.transport.messages import Namespace
 
 log = logging.getLogger(__name__)
 
@@ -32,35 +37,44 @@ _FOREIGN_S = 600
 _MAX_FOREIGN = 4096
 _SHARE_OF_L1 = 4  # reads under way hold at most a quarter of it, in case they hang
 
+Wanted = list[tuple[int, int]]  # chunk and group
+
 
 @dataclass(eq=False)
 class _Fetch:
     namespace: Namespace
     keys: bytes
     then: Callable[[bool], None]
-    started_at: float = field(default_factory=time.monotonic)
-    wanted: collections.deque[tuple[int, int]] | None = None  # chunk and group, once surveyed
+    table: Table  # as it was at the start
+    started_at: float
+    ends_at: float
+    next_stop_at: float
+    wanted: collections.deque[tuple[int, int]] | None = None  # once surveyed
     awaited: set[Entry] = field(default_factory=set)
     gained: bool = False
 
     def key(self, number: int, chunk: int) -> bytes:
-        return (
-            key_prefixes(self.namespace)[number]
-            + self.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
-        )
+        return entry_key(key_prefixes(self.namespace)[number], self.keys, chunk)
 
 
 class Reader:
     """The public methods belong to the loop's thread."""
 
     def __init__(
-        self, backend: Backend, health: Health, cache: Cache, l1: L1, post: Post, deadline_s: float
+        self,
+        backend: Backend,
+        health: Health,
+        cache: Cache,
+        l1: L1,
+        post: Post,
+        deadline_s: float,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.fetched = 0
         self.bad_objects = 0
         self._backend, self._health, self._cache, self._l1 = backend, health, cache, l1
-        self._post, self._deadline_s = post, deadline_s
-        self._fetches: list[_Fetch] = []
+        self._post, self._deadline_s, self._clock = post, deadline_s, clock
+        self._fetches: list[_Fetch] = []  # the next to have a turn first
         self._reading: dict[Entry, int] = {}  # and its size
         self._surveys = 0
         self._answered_at = 0.0
@@ -68,33 +82,36 @@ class Reader:
         self._foreign: dict[str, float] = {}  # names to pass over, and until when
         self._surveyors, self._readers = Workers(_THREADS, "survey"), Workers(_THREADS, "read")
 
-    def fetch(
-        self, namespace: Namespace, keys: bytes, table: Table, then: Callable[[bool], None]
-    ) -> None:
+    def fetch(self, namespace: Namespace, keys: bytes, then: Callable[[bool], None]) -> None:
         """Call `then`, with whether anything arrived, once all has or the deadline has passed."""
         busy = max(len(self._fetches), self._surveys) >= MAX_FETCHES
         if busy or not self._health.may_try("reading"):
             return then(False)
-        fetch = _Fetch(namespace, keys, then)
-        self._surveys += 1
+        table, now = self._cache.refreshed(namespace, keys), self._clock()
+        is_hybrid = len({not group.window_chunks for group in namespace.groups}) == 2
+        stop_at = now + self._deadline_s / 2 if is_hybrid else math.inf
+        fetch = _Fetch(namespace, keys, then, table, now, now + self._deadline_s, stop_at)
         if self._health.is_failing("reading"):
             then(False)  # the survey only finds out whether L2 is back; nobody waits for it
         else:
             self._fetches.append(fetch)
-        survey = self._surveyors.submit(lambda: self._survey(fetch, table))
-        when_done(survey, self._post, functools.partial(self._surveyed, fetch))
+        self._start_survey(fetch, self._survey, self._surveyed)
 
     def advance(self) -> None:
+        now = self._clock()
+        self._share_out_reads(now)
         for fetch in list(self._fetches):
-            late = time.monotonic() >= fetch.started_at + self._deadline_s
-            while not late and fetch.wanted and self._take_next(fetch):
-                pass
+            late = now >= fetch.ends_at
             if late and self._is_silent_since(fetch.started_at):
                 reason = f"no answer in {self._deadline_s:g} s; check it, or raise --l2-deadline-s"
                 self._health.failed("reading", reason)
             if late or (fetch.wanted is not None and not fetch.wanted and not fetch.awaited):
                 self._fetches.remove(fetch)
                 fetch.then(fetch.gained)
+            elif fetch.wanted and now >= fetch.next_stop_at:
+                fetch.next_stop_at = math.inf  # until this one is planned
+                survey = functools.partial(self._survey_windows, end=fetch.wanted[0][0])
+                self._start_survey(fetch, survey, self._stop_surveyed)
 
     def give_up(self) -> None:
         while self._fetches:
@@ -105,42 +122,73 @@ class Reader:
         return (self._read_ended_at if self._reading else self._answered_at) < moment
 
     def _is_foreign(self, name: str) -> bool:
-        return time.monotonic() < self._foreign.get(name, 0)
+        return self._clock() < self._foreign.get(name, 0)
 
-    def _survey(self, fetch: _Fetch, table: Table) -> list[tuple[int, int]]:
-        groups = fetch.namespace.groups
+    def _start_survey(
+        self,
+        fetch: _Fetch,
+        survey: Callable[[_Fetch], Wanted],
+        then: Callable[[_Fetch, Wanted], None],
+    ) -> None:
+        def ended(outcome: Future[Wanted]) -> None:
+            self._surveys -= 1
+            if error := outcome.exception():
+                self._health.failed("reading", self._backend.explain(error))
+            elif self._clock() < fetch.ends_at and not self._is_silent_since(fetch.started_at):
+                self._health.worked("reading")
+            then(fetch, [] if error else outcome.result())
+            self.advance()
 
-        @functools.cache
-        def has(number: int, chunk: int) -> bool:
-            if is_whole(table[number][chunk]):
-                return True
-            name = name_of(fetch.key(number, chunk))
-            if time.monotonic() > fetch.started_at + self._deadline_s or self._is_foreign(name):
-                return False
-            # Windows take a probe each, so what a late survey learned must serve the next.
-            found = bool(groups[number].window_chunks and self._backend.knows(name))
-            found = found or self._backend.has(name)
-            self._answered_at = time.monotonic()
-            return found
+        self._surveys += 1
+        when_done(self._surveyors.submit(lambda: survey(fetch)), self._post, ended)
 
-        end = len(table[0])
-        for number, (group, row) in enumerate(zip(groups, table, strict=True)):
+    def _has(self, fetch: _Fetch, number: int, chunk: int) -> bool:
+        if is_whole(fetch.table[number][chunk]):
+            return True
+        name = name_of(fetch.key(number, chunk))
+        if self._clock() > fetch.ends_at or self._is_foreign(name):
+            return False
+        # Windows take a probe each, so what a late survey learned must serve the next.
+        found = bool(fetch.namespace.groups[number].window_chunks and self._backend.knows(name))
+        found = found or self._backend.has(name)
+        self._answered_at = self._clock()
+        return found
+
+    def _survey(self, fetch: _Fetch) -> Wanted:
+        groups, end = fetch.namespace.groups, len(fetch.table[0])
+        for number, (group, row) in enumerate(zip(groups, fetch.table, strict=True)):
             if not group.window_chunks:
                 first = next((chunk for chunk in range(end) if not is_whole(row[chunk])), end)
-                end = _first_gap(functools.partial(has, number), first, end)
-        end = resume_point(groups, end, has)
+                end = _first_gap(functools.partial(self._has, fetch, number), first, end)
+        end = self._resume_point(fetch, end)
         return sorted((c, n) for n, group in enumerate(groups) for c in group.needed_chunks(end))
 
-    def _surveyed(self, fetch: _Fetch, survey: Future[list[tuple[int, int]]]) -> None:
-        self._surveys -= 1
-        error = survey.exception()
-        in_time = time.monotonic() < fetch.started_at + self._deadline_s
-        if error:
-            self._health.failed("reading", self._backend.explain(error))
-        elif in_time and not self._is_silent_since(fetch.started_at):
-            self._health.worked("reading")
-        fetch.wanted = collections.deque(() if error else survey.result())
-        self.advance()
+    def _survey_windows(self, fetch: _Fetch, end: int) -> Wanted:
+        end, groups = self._resume_point(fetch, end), enumerate(fetch.namespace.groups)
+        return [(c, n) for n, g in groups if g.window_chunks for c in g.needed_chunks(end)]
+
+    def _resume_point(self, fetch: _Fetch, end: int) -> int:
+        has = functools.cache(functools.partial(self._has, fetch))
+        return resume_point(fetch.namespace.groups, end, has)
+
+    def _surveyed(self, fetch: _Fetch, wanted: Wanted) -> None:
+        fetch.wanted = collections.deque(wanted)
+
+    def _stop_surveyed(self, fetch: _Fetch, windows: Wanted) -> None:
+        fetch.next_stop_at = (self._clock() + fetch.ends_at) / 2
+        if fetch.wanted:
+            fetch.wanted.extendleft(windows)
+
+    def _share_out_reads(self, now: float) -> None:
+        turns = collections.deque(fetch for fetch in self._fetches if now < fetch.ends_at)
+        while turns:
+            fetch, reads = turns.popleft(), len(self._reading)
+            while fetch.wanted and len(self._reading) == reads and self._take_next(fetch):
+                pass
+            if len(self._reading) > reads:
+                turns.append(fetch)
+                self._fetches.remove(fetch)
+                self._fetches.append(fetch)
 
     def _take_next(self, fetch: _Fetch) -> bool:
         """Deal with the next wanted entry, unless it has to wait its turn."""
@@ -178,7 +226,7 @@ class Reader:
                     stored.unpack(source, self._l1.pool.array, entry.extents)
             except BadObject as fault:
                 if fault.ours:  # make way for a good one, if this server may
-                    with contextlib.suppress(Exception):
+                    with contextlib.suppress(OSError):
                         self._backend.remove(stored.name)
                 raise
 
@@ -188,14 +236,14 @@ class Reader:
     def _read_ended(self, entry: Entry, stored: Object, read: Future[None]) -> None:
         error = read.exception()
         del self._reading[entry]
-        self._answered_at = self._read_ended_at = time.monotonic()
+        self._answered_at = self._read_ended_at = self._clock()
         arrived = self._cache.settle(entry, filled=error is None)
         self.fetched += arrived
         if isinstance(error, BadObject):
             self.bad_objects += 1
             log.warning("the L2 object %s %s, so it is a miss", stored.name, error)
             if not error.ours:  # it stays, and must not cost an eviction at every lookup
-                self._foreign[stored.name] = time.monotonic() + _FOREIGN_S
+                self._foreign[stored.name] = self._clock() + _FOREIGN_S
                 if len(self._foreign) > _MAX_FOREIGN:
                     del self._foreign[next(iter(self._foreign))]
         elif not error or isinstance(error, FileNotFoundError):

@@ -1,5 +1,6 @@
 """L2 as the service sees it: told of each commit, and asked before each lookup."""
 
+import itertools
 import logging
 import math
 import re
@@ -28,31 +29,31 @@ FLUSH_S = 5.0
 
 class Tier:
     def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
-        backend = open_backend(config.l2_url or "", config.l2_size_gb)
+        self._backend = backend = open_backend(config.l2_url or "", config.l2_size_gb)
         self._cache, self._health = cache, Health()
-        self._writer = Writer(backend, self._health, l1.pool.array)
+        self._writer = Writer(backend, self._health, cache, l1.pool.array)
         self._reader = Reader(backend, self._health, cache, l1, post, config.l2_deadline_s)
 
     def committed(self, store: Store, lease: Lease) -> None:
-        if fresh := {entry for entry in lease.entries if entry.key and is_whole(entry)}:
-            table = self._cache.refreshed(store.namespace, store.keys)
-            self._writer.offer(store.namespace, table, fresh)
+        chunks = itertools.chain(*lease.chunks)
+        written = zip(lease.entries, chunks, strict=True)
+        if fresh := {entry: chunk for entry, chunk in written if entry.key and is_whole(entry)}:
+            self._writer.offer(store.namespace, store.keys, fresh)
 
     def before_reading(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
-        table = self._cache.refreshed(namespace, keys)
-        if hit_chunks(namespace, table) * KEY_BYTES == len(keys):
+        if hit_chunks(namespace, self._cache.table(namespace, keys)) * KEY_BYTES == len(keys):
             return then()
 
         def fetched(gained: bool) -> None:
             then()
             if gained:  # which counts as a use in L2 too
-                self._writer.offer(namespace, self._cache.refreshed(namespace, keys), ())
+                self._writer.offer(namespace, keys, {})
 
-        self._reader.fetch(namespace, keys, table, fetched)
+        self._reader.fetch(namespace, keys, fetched)
 
     def tick(self) -> None:
         self._reader.advance()
-        self._writer.collect()
+        self._writer.tick()
 
     def stop_reading(self) -> None:
         self._reader.give_up()
@@ -64,7 +65,9 @@ class Tier:
 
     def status(self) -> dict[str, Any]:
         self._writer.collect()
-        return {
+        backend = self._backend
+        size = {"l2_used_bytes": backend.used_bytes} if isinstance(backend, Directory) else {}
+        return size | {
             "l2_healthy": not self._health.is_failing(),
             "l2_queued_chunks": self._writer.queued,
             "l2_written_chunks_total": self._writer.written,

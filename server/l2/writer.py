@@ -2,28 +2,36 @@
 
 It takes no leases, so it can never keep a store out of L1. A whole entry does not change, and its
 bytes are reused only after it is dropped: a copy is right if the entry is still there afterwards.
+
+L2 must hold a prefix's head, and keep it longer than its tail, which takes a pass over all of it.
+A long prefix that grows piece by piece gets one such pass in a period, and not one for each piece.
 """
 
 import collections
 import functools
-import itertools
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvshm.server.index import Entry, Table
+from kvshm.server.cache import Cache
+from kvshm.server.index import Entry
+from kvshm.server.keys import entry_key, key_prefixes
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
-from kvshm.transport.messages import Namespace
+from kvshm.transport.messages import KEY_BYTES, Namespace
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1 << 16  # new entries
 _MAX_QUEUED_ITEMS = 1 << 19  # with the prefix of each job
+PASS_PERIOD_S = 30.0
+_LONG_CHUNKS = 16
+_MAX_GROWING = 256
 _THREADS = 4
 
 
@@ -39,37 +47,65 @@ class _Job(NamedTuple):
     fresh: int
 
 
+@dataclass(eq=False)
+class _Prefix:
+    namespace: Namespace
+    keys: bytes
+    next_pass_at: float = 0.0
+    size_bytes: int = 0  # in L2; counted on the queue's thread
+    has_grown: bool = False  # since its last pass
+
+    @property
+    def tail(self) -> bytes:
+        return key_prefixes(self.namespace)[0] + self.keys[-KEY_BYTES:]
+
+
 class Writer:
     """The public methods belong to the loop's thread."""
 
-    def __init__(self, backend: Backend, health: Health, pool: Bytes) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        health: Health,
+        cache: Cache,
+        pool: Bytes,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.written = 0
         self.dropped = 0
         self.queued = 0
         self._backend, self._health, self._pool = backend, health, pool
+        self._cache, self._clock = cache, clock
+        self._growing: dict[bytes, _Prefix] = {}  # by tail, the longest unchanged first
         self._jobs: collections.deque[_Job] = collections.deque()
         self._queued_items = 0
         self._warned_of_size = False
         self._in_order = Workers(1, "queue")
         self._workers = Workers(_THREADS, "write")
 
-    def offer(self, namespace: Namespace, table: Table, fresh: Collection[Entry]) -> None:
-        """Make L2 hold a whole prefix, since a tail is of no use there without its head."""
+    def offer(self, namespace: Namespace, keys: bytes, fresh: Mapping[Entry, int]) -> None:
+        """Make L2 hold a whole prefix. `fresh` has its new entries, and the chunk of each."""
         self.collect()
         full = self.queued >= MAX_QUEUED or self._queued_items >= _MAX_QUEUED_ITEMS
         if full or not self._health.may_try("writing"):
             self.dropped += len(fresh)
             return
-        items = [
-            _Item(entry, Object(entry.key, namespace.chunk_tokens, group), entry in fresh)
-            for entries in zip(*table, strict=True)
-            for entry, group in zip(entries, namespace.groups, strict=True)
-            if entry and not entry.missing_ranks
-        ]
-        work = functools.partial(self._write_prefix, items, self._health.is_failing("writing"))
-        self._jobs.append(_Job(self._in_order.submit(work), len(items), len(fresh)))
-        self._queued_items += len(items)
-        self.queued += len(fresh)
+        first = min(fresh.values(), default=0)
+        if prefix := self._take_grown(namespace, keys, first):
+            prefix.keys, prefix.has_grown = keys, True
+        else:
+            prefix, first = _Prefix(namespace, keys, self._clock() + PASS_PERIOD_S), 0
+        self._queue(prefix, first, fresh)
+        if len(keys) >= _LONG_CHUNKS * KEY_BYTES:
+            self._growing[prefix.tail] = prefix
+            if len(self._growing) > _MAX_GROWING:
+                self._end_period(next(iter(self._growing)))
+
+    def tick(self) -> None:
+        self.collect()
+        now = self._clock()
+        for tail in [tail for tail, prefix in self._growing.items() if prefix.next_pass_at <= now]:
+            self._end_period(tail)
 
     def collect(self) -> None:
         while self._jobs and self._jobs[0].outcome.done():
@@ -82,18 +118,50 @@ class Writer:
 
     def flush(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
+        for tail in list(self._growing):
+            self._end_period(tail)
         while self._jobs and time.monotonic() < deadline:
             time.sleep(0.01)
             self.collect()
 
-    def _write_prefix(self, items: list[_Item], is_retry: bool) -> tuple[int, int]:
+    def _take_grown(self, namespace: Namespace, keys: bytes, first: int) -> _Prefix | None:
+        """The prefix that new entries, from chunk `first` on, are a further piece of."""
+        if first and not self._health.is_failing("writing"):
+            for chunk in range(first - 1, len(keys) // KEY_BYTES):
+                tail = entry_key(key_prefixes(namespace)[0], keys, chunk)
+                if prefix := self._growing.pop(tail, None):
+                    return prefix
+        return None
+
+    def _end_period(self, tail: bytes) -> None:
+        prefix = self._growing.pop(tail)
+        if prefix.has_grown and not self._health.is_failing("writing"):
+            self._queue(_Prefix(prefix.namespace, prefix.keys), 0, {})
+
+    def _queue(self, prefix: _Prefix, first: int, fresh: Mapping[Entry, int]) -> None:
+        namespace = prefix.namespace
+        table = self._cache.table(namespace, prefix.keys[first * KEY_BYTES :])
+        items = [
+            _Item(entry, Object(entry.key, namespace.chunk_tokens, group), entry in fresh)
+            for entries in zip(*table, strict=True)
+            for entry, group in zip(entries, namespace.groups, strict=True)
+            if entry and not entry.missing_ranks
+        ]
+        is_retry = self._health.is_failing("writing")
+        work = functools.partial(self._write_prefix, prefix, items, is_retry)
+        self._jobs.append(_Job(self._in_order.submit(work), len(items), len(fresh)))
+        self._queued_items += len(items)
+        self.queued += len(fresh)
+
+    def _write_prefix(self, prefix: _Prefix, items: list[_Item], is_retry: bool) -> tuple[int, int]:
         """Return how many objects were written, and how many fresh entries L2 now has."""
-        # A prefix longer than L2 would push out its own head.
-        totals = itertools.accumulate(item.object.size_bytes for item in items)
-        fitting = sum(total <= self._backend.capacity_bytes for total in totals)
-        if items and not fitting and not self._warned_of_size:
+        fitting = 0
+        for item in items:  # a prefix longer than L2 would push out its own head
+            prefix.size_bytes += item.object.size_bytes
+            fitting += prefix.size_bytes <= self._backend.capacity_bytes
+        size_bytes = items[0].object.size_bytes if items else 0
+        if size_bytes > self._backend.capacity_bytes and not self._warned_of_size:
             self._warned_of_size = True
-            size_bytes = items[0].object.size_bytes
             log.warning("a chunk of %d bytes is larger than L2; raise --l2-size-gb", size_bytes)
         items = items[:fitting]
         self._refresh(items)

@@ -20,6 +20,7 @@ def environment(port, secret=SECRET):
     return {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}",
+        "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": KEY_ID,
         "AWS_SECRET_ACCESS_KEY": secret,
         "AWS_REGION": "us-east-1",
@@ -77,13 +78,16 @@ def seaweedfs(folder, bucket):
 
 
 class FaultyEndpoint(ThreadingHTTPServer):
-    """Keeps objects in memory. `status` answers every request; `stalled` methods wait."""
+    """Keeps objects in memory. `status` and `code` answer every request; `stalled` methods wait.
+
+    It has no bulk delete, and refuses the plain one unless `may_delete`.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port = self.server_address[1]
         self.objects, self.requests = {}, collections.Counter()
-        self.status, self.stalled = None, set()
+        self.status, self.code, self.stalled, self.may_delete = None, "", set(), True
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
@@ -105,10 +109,12 @@ class _Handler(BaseHTTPRequestHandler):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         wait_until(lambda: self.command not in endpoint.stalled, 600)
         if endpoint.status:  # real endpoints quote the request's credentials too
-            status, body = (
-                endpoint.status,
-                f"<Error>{self.headers['Authorization']}</Error>".encode(),
-            )
+            text = f"<Error><Code>{endpoint.code}</Code>{self.headers['Authorization']}</Error>"
+            status, body = endpoint.status, text.encode()
+        elif self.command == "DELETE":
+            status, body = 204 if endpoint.may_delete else 403, b""
+            if endpoint.may_delete:
+                endpoint.objects.pop(self.path, None)
         elif self.command == "PUT":
             status, body, endpoint.objects[self.path] = 200, b"", content
         else:
@@ -123,4 +129,4 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    do_HEAD = do_PUT = do_GET
+    do_DELETE = do_HEAD = do_PUT = do_GET

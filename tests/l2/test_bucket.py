@@ -91,6 +91,21 @@ def test_a_failing_endpoint_leaves_l1_working_with_one_warning(
             assert "L2 works again" in server.log
 
 
+@pytest.mark.parametrize("may_delete", [True, False])
+def test_a_damaged_object_is_replaced_whatever_the_store_deletes(
+    start_server, endpoint, may_delete
+):
+    server = start_server("--l2", URL, *PATIENT, env=endpoints.environment(endpoint.port))
+    endpoint.may_delete = may_delete
+    store(server, PROMPT[:256])
+    ((path, good),) = endpoint.objects.items()
+    endpoint.objects[path] = good[:-1]
+    server.clear()
+    assert (load(server, PROMPT), path in endpoint.objects) == (0, not may_delete)
+    store(server, PROMPT[:256])
+    assert endpoint.objects == {path: good}
+
+
 def test_stalled_writes_hold_none_of_l1(start_server, endpoint):
     server = start_server("--l2", URL, size_gb=1 / 32, env=endpoints.environment(endpoint.port))
     endpoint.stalled = {"PUT"}

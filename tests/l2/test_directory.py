@@ -40,7 +40,8 @@ def objects_in(folder):
 def test_a_restarted_server_hits_and_a_replay_writes_nothing(start, folder):
     server = start()
     store(server, PROMPT[:512], PROMPT, PROMPT)
-    assert server.status()["l2_written_chunks_total"] == 4
+    status = server.status()
+    assert (status["l2_written_chunks_total"], status["l2_used_bytes"]) == (4, 4 * OBJECT_BYTES)
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
     inodes = [path.stat().st_ino for path in objects_in(folder)]
     restart(server)
@@ -50,6 +51,7 @@ def test_a_restarted_server_hits_and_a_replay_writes_nothing(start, folder):
     assert load(server, PROMPT, Route("ring")) == 1024
     status = flushed(server)
     assert (status["l2_written_chunks_total"], status["l2_fetched_chunks_total"]) == (0, 3)
+    assert status["l2_used_bytes"] == 4 * OBJECT_BYTES
     assert [path.stat().st_ino for path in objects_in(folder)] == inodes
 
 
@@ -59,6 +61,14 @@ def test_the_prompt_cap_holds_and_clear_leaves_l2(start, folder):
         client.store(PROMPT, range(64), prompt_len=600).result(30)
     flushed(server)
     assert (server.clear(), len(objects_in(folder)), load(server, PROMPT)) == (2, 2, 512)
+
+
+def test_the_directory_may_be_deleted_under_the_server(start, folder):
+    server = start()
+    shutil.rmtree(folder)
+    store(server, PROMPT)
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
+    assert (server.clear(), load(server, PROMPT)) == (4, 1024)
 
 
 def test_sigterm_flushes(start):

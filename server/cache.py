@@ -9,10 +9,12 @@ shard is committed. One that some rank never completes just ages out, or a later
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 
 from kvshm.server.eviction import policy_named
+from kvshm.server.eviction.retention import Retaining
 from kvshm.server.index import Entry, Index, Step, Table, Use
 from kvshm.server.keys import entry_key
 from kvshm.server.keys import key_prefixes as key_prefixes
@@ -39,8 +41,12 @@ class Lease:
 
 
 class Cache:
-    def __init__(self, eviction_policy: str = "LRU") -> None:
+    def __init__(
+        self, eviction_policy: str = "LRU", clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.index = Index(policy_named(eviction_policy))
+        self._clock = clock
+        self._retaining: Retaining | None = None  # until someone asks, it costs nothing
         self.stored_entries = 0
         self.unfit_entries = 0
         self._admitted: set[Entry] = set()
@@ -124,6 +130,23 @@ class Cache:
             if lease.direction is Direction.STORE:
                 self.index.drop(entry)
             self.index.unlease(entry)
+
+    def retain(self, namespace: Namespace, keys: bytes, seconds: float, name: str) -> int:
+        """Evict what L1 now has of a prefix last, for `seconds`. Returns how many entries that is.
+
+        Under a name that is in use, this adds to that retention and never shortens it.
+        """
+        entries = _tail_first(self.table(namespace, keys))
+        if not self._retaining:
+            self._retaining = Retaining(self.index.policy, self._clock)
+            self.index.replace_policy(self._retaining)
+        self._retaining.retain(entries, seconds, name)
+        return len(entries)
+
+    def release_retained(self, name: str) -> None:
+        """A name that has ended, or never was, is no error."""
+        if self._retaining:
+            self._retaining.release(name)
 
     def admit(self, key: bytes, group: Group, parent_key: bytes | None) -> Entry | None:
         """Lease a new entry whose every shard the server itself will fill, and then `settle`."""

@@ -106,6 +106,10 @@ class Index:
         self.leased_entries = 0
         self.evicted_entries = 0
 
+    def replace_policy(self, policy: Policy) -> None:
+        self.listeners[self.listeners.index(self.policy)] = policy
+        self.policy = policy
+
     def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry | None:
         """Evict just enough for a new entry. The caller holds a lease on the parent."""
         if not self._make_room(size_bytes):

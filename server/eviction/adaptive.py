@@ -54,8 +54,11 @@ class Adaptive(Policy):
                 queue = self._queues[grade]
             if 0 < prompt.common_chunks <= held_chunks:
                 last_common = use.table[0][prompt.common_chunks - 1]
-        elif entries and not entries[0].place:  # it is new from L2, so its hit will not be ours
-            self.score.lead_bytes -= arena.total_bytes(entries[0].extents)
+        elif entries and not entries[0].place:
+            if entries[0].missing_ranks:  # it is to come from L2, so its hit will not be ours
+                self.score.lead_bytes -= arena.total_bytes(entries[0].extents)
+            else:  # its retention has ended
+                queue = self._queues[grade]
         self._requeue()
         if distinct := list(dict.fromkeys(reversed(entries))):
             now = self.history.now
@@ -71,7 +74,7 @@ class Adaptive(Policy):
             self._evicting, entry = batch, batch.entries[-1]
             if entry.place is not batch:
                 batch.entries.pop()
-            elif entry.leases:
+            elif entry.leases or (entry.first_child and not entry.first_child.place):  # retained
                 self._move(batch, self._leased)
             elif entry.first_child:
                 self._hand_on(batch, entry.first_child.place)

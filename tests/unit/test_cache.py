@@ -26,8 +26,8 @@ def keys_of(text):
     return b"".join(hashlib.md5(text[: n + 1].encode()).digest() for n in range(len(text)))
 
 
-def cache_of(units, policy="LRU"):
-    cache = Cache(policy)
+def cache_of(units, *options):
+    cache = Cache(*options)
     cache.index.arena.grow(units * UNIT)
     return cache
 
@@ -150,7 +150,8 @@ class Overlapping(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.cache, self.memory = cache_of(24, self.policy), {}
+        self.cache, self.memory = cache_of(24, self.policy, lambda: self.now_s), {}
+        self.now_s = 0
         self.stores, self.loads, self.fetches = [], [], []
 
     @staticmethod
@@ -211,11 +212,22 @@ class Overlapping(RuleBasedStateMachine):
     def end_fetch(self, filled):
         self.cache.settle(self.fetches.pop(0), filled)
 
-    @rule(text=texts)
-    def store_keys_that_are_no_chain(self, text):
+    @rule(namespace=namespaces, text=texts, seconds=st.integers(1, 3), name=st.sampled_from("pq"))
+    def retain(self, namespace, text, seconds, name):
+        self.cache.retain(namespace, keys_of(text), seconds, name)
+
+    @rule(name=st.sampled_from("pqrs"))
+    def release_and_wait(self, name):
+        self.cache.release_retained(name)
+        self.now_s += 1
+
+    @rule(text=texts, retained=st.booleans())
+    def store_keys_that_are_no_chain(self, text, retained):
         keys = b"".join(map(keys_of, text.replace("a", "x").replace("b", "y")))
         offer = Store(FULL, keys, [list(range(len(text)))], 4 * len(text))
         self.cache.commit(self.cache.reserve(offer, 0)[0])
+        if retained:
+            self.cache.retain(FULL, keys[-16:], 2, "r")
 
     @rule()
     def clear(self):

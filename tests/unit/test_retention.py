@@ -1,0 +1,80 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from kvshm import Error
+from kvshm.server.eviction import retention
+from tests.unit.test_cache import FULL, HYBRID, cache_of, keys_of, lookup, store
+
+
+@pytest.fixture
+def clock():
+    return SimpleNamespace(now_s=0)
+
+
+@pytest.fixture(params=["LRU", "adaptive"])
+def cache(request, clock):
+    return cache_of(16, request.param, lambda: clock.now_s)
+
+
+def keep(cache, text, seconds=10, name=None, namespace=FULL):
+    store(cache, text, namespace)
+    cache.retain(namespace, keys_of(text), seconds, name or text)
+
+
+def survivors(cache, *texts, namespace=FULL, others=80):
+    """Their hits, after many other prompts: `adaptive` waits a while for a lookup's load."""
+    for number in range(others):
+        store(cache, f"{chr(0x100 + number)}xyz")
+    return [lookup(cache, text, namespace) for text in texts]
+
+
+@pytest.mark.parametrize("namespace", [FULL, HYBRID])
+def test_a_retained_prompt_outlasts_the_rest_until_its_time_ends(cache, clock, namespace):
+    keep(cache, "ab", namespace=namespace)
+    clock.now_s = 9
+    assert survivors(cache, "ab", namespace=namespace) == [2]
+    clock.now_s = 10
+    assert survivors(cache, "ab", namespace=namespace) == [0]
+
+
+def test_a_shared_head_stays_for_the_other_retention(cache):
+    keep(cache, "abc")
+    keep(cache, "abd")
+    cache.release_retained("abc")
+    cache.release_retained("never retained")
+    assert survivors(cache, "abc", "abd", others=5) == [2, 3]
+
+
+def test_a_name_used_again_gains_entries_and_never_loses_time(cache, clock):
+    keep(cache, "ab", 10, "chat")
+    keep(cache, "cd", 1, "chat")
+    clock.now_s = 9
+    assert survivors(cache, "ab", "cd") == [2, 2]
+    cache.release_retained("chat")
+    assert survivors(cache, "ab", "cd") == [0, 0]
+
+
+def test_a_pool_of_retained_prompts_fails_no_store(cache):
+    for letter in "abcd":
+        keep(cache, letter * 4)
+    lookup(cache, "aaaa")
+    assert store(cache, "z" * 6) == 6
+    assert [lookup(cache, letter * 4) for letter in "abcd"] == [4, 0, 2, 4]
+    assert store(cache, "y" * 16) == 16
+
+
+@pytest.mark.parametrize(("bound", "most"), [("MAX_RETENTIONS", 2), ("MAX_RETAINED_ENTRIES", 4)])
+def test_past_a_bound_the_retention_with_the_least_time_ends(cache, monkeypatch, bound, most):
+    monkeypatch.setattr(retention, bound, most)
+    for text, seconds in ("ab", 30), ("cd", 10), ("ef", 20):
+        keep(cache, text, seconds)
+    assert survivors(cache, "ab", "cd", "ef") == [2, 0, 2]
+
+
+@pytest.mark.parametrize("seconds", [0, -1, 3601, math.inf, math.nan])
+def test_a_bad_time_is_refused(cache, seconds):
+    with pytest.raises(Error, match="give seconds above 0, up to 3600"):
+        keep(cache, "ab", seconds)
+    assert survivors(cache, "ab") == [0]

@@ -67,7 +67,7 @@ def test_a_worker_on_the_oldest_of_everything_keeps_its_bytes_and_its_order():
     more = {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
     output = run_tests(
         environment("12.9", 12040, more),
-        *("tests/test_conformance.py", "tests/cuda/test_ordering.py"),
+        *("tests/conformance/test_routes.py", "tests/cuda/test_ordering.py"),
         *("-k", "lie_elsewhere or store_waits"),
     )
     assert "cuda-python 12.9" in output and "4 passed" in output
@@ -77,5 +77,5 @@ def test_a_worker_on_the_oldest_of_everything_keeps_its_bytes_and_its_order():
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("binding", "version", "more", "batched"), SETUPS)
 def test_the_conformance_suite_passes(binding, version, more, batched):
-    output = run_tests(environment(binding, version, more), "tests/test_conformance.py")
+    output = run_tests(environment(binding, version, more), "tests/conformance/test_routes.py")
     assert f"cuda-python {binding}." in output

@@ -58,7 +58,7 @@ class Stats:
             "ready_bytes": index.arena.size_bytes,
             "pinned_bytes": self._l1.pinner.pinned_bytes,
             "pinning_failure": self._l1.pinner.failure,
-            "used_bytes": index.arena.size_bytes - index.arena.free_bytes,
+            "used_bytes": index.arena.used_bytes,
             "chunks": index.whole_entries,
             "leased_chunks": index.leased_entries,
             "clients": len(details),

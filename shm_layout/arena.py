@@ -1,6 +1,9 @@
 """Who owns which bytes of L1.
 
-An allocation is a list of extents, so any free byte can serve any entry and none is stranded.
+An allocation is a list of extents, so any free byte can serve any entry. Left at that, entries of
+mixed sizes would cut each other ever finer, and DMA is slow on small pieces. So a *sliver*, a short
+run that a large entry leaves, lies idle until a neighbour is freed and joins it.
+
 Extents are packed as little-endian (offset, size) pairs, in the index and on the wire alike.
 """
 
@@ -8,6 +11,9 @@ import struct
 
 ALIGNMENT_BYTES = 64
 EXTENT = struct.Struct("<qq")
+SLIVER_BYTES = 64 << 10
+LARGE_BYTES = 2 * SLIVER_BYTES
+_SLIVER_SHARE = 0.02  # of the pool, at most
 
 
 def aligned(size_bytes: int) -> int:
@@ -32,34 +38,77 @@ def cut(extents: bytes, start: int, end: int) -> bytes:
 class Arena:
     def __init__(self) -> None:
         self.size_bytes = 0
-        self.free_bytes = 0
-        self._end_of: dict[int, int] = {}  # free runs, by start
+        self.free_bytes = 0  # all of which can be allocated
+        self._sliver_bytes = 0
+        self._end_of: dict[int, int] = {}  # unused runs, by start
         self._start_of: dict[int, int] = {}  # the same runs, by end
+        # The starts of those that are not slivers, by the bit length of their size.
+        self._classes: list[dict[int, None]] = [{} for _ in range(64)]
+        self._stocked = 0  # a bit for each class that has a run
+
+    @property
+    def used_bytes(self) -> int:
+        return self.size_bytes - self.free_bytes - self._sliver_bytes
 
     def grow(self, size_bytes: int) -> None:
-        self.free(EXTENT.pack(self.size_bytes, size_bytes))
+        self._join(self.size_bytes, self.size_bytes + size_bytes, may_idle=False)
         self.size_bytes += size_bytes
 
     def allocate(self, size_bytes: int) -> bytes:
         assert size_bytes <= self.free_bytes
-        self.free_bytes -= size_bytes
-        parts = []
+        parts, is_large = [], size_bytes >= LARGE_BYTES
         while size_bytes:
-            start, end = self._end_of.popitem()
-            del self._start_of[end]
+            start = self._best_run(size_bytes)
+            end = self._remove_run(start)
             taken = min(size_bytes, end - start)
             parts.append(EXTENT.pack(start, taken))
             size_bytes -= taken
             if start + taken < end:
-                self._add_run(start + taken, end)
+                self._add_run(start + taken, end, may_idle=is_large)
         return b"".join(parts)
 
     def free(self, extents: bytes) -> None:
+        is_large = total_bytes(extents) >= LARGE_BYTES
         for start, size in EXTENT.iter_unpack(extents):
-            self.free_bytes += size
-            end = start + size
-            self._add_run(self._start_of.pop(start, start), self._end_of.pop(end, end))
+            self._join(start, start + size, may_idle=is_large)
 
-    def _add_run(self, start: int, end: int) -> None:
-        self._end_of[start] = end
-        self._start_of[end] = start
+    def _best_run(self, size_bytes: int) -> int:
+        """A small run that is enough, or else a large one."""
+        own = size_bytes.bit_length()
+        if self._classes[own]:
+            start = next(reversed(self._classes[own]))
+            if self._end_of[start] - start >= size_bytes:
+                return start
+        larger = self._stocked >> own + 1 << own + 1
+        chosen = larger & -larger or self._stocked
+        return next(reversed(self._classes[chosen.bit_length() - 1]))
+
+    def _join(self, start: int, end: int, may_idle: bool) -> None:
+        if start in self._start_of:
+            self._remove_run(start := self._start_of[start])
+        if end in self._end_of:
+            end = self._remove_run(end)
+        self._add_run(start, end, may_idle)
+
+    def _add_run(self, start: int, end: int, may_idle: bool) -> None:
+        self._end_of[start], self._start_of[end], size = end, start, end - start
+        affordable = self._sliver_bytes + size <= _SLIVER_SHARE * self.size_bytes
+        if may_idle and size < SLIVER_BYTES and affordable:
+            self._sliver_bytes += size
+        else:
+            self.free_bytes += size
+            self._classes[size.bit_length()][start] = None
+            self._stocked |= 1 << size.bit_length()
+
+    def _remove_run(self, start: int) -> int:
+        """Return its end."""
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        size = end - start
+        if start in (runs := self._classes[size.bit_length()]):
+            del runs[start]
+            self.free_bytes -= size
+            self._stocked ^= (not runs) << size.bit_length()
+        else:
+            self._sliver_bytes -= size
+        return end

@@ -13,7 +13,10 @@ import numpy as np
 
 from kvshm.shm_layout.errors import Error
 
+HUGE_PAGE_BYTES = 2 << 20
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
+_MADV_COLLAPSE = 25  # Linux 6.1
+_MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -26,19 +29,21 @@ class Mapping:
     """Addresses are valid while this object, or any array over `array`, is alive."""
 
     def __init__(self, size_bytes: int, fd: int = -1) -> None:
-        flags = mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, size_bytes, access, flags, fd, 0)
-        if self.address == -1:
-            raise Error(
-                f"cannot map {size_bytes} bytes ({os.strerror(ctypes.get_errno())}); "
-                "raise this process's address-space limit (ulimit -v)"
-            )
+        # A huge page can be mapped only at a multiple of its size, so there is room to shift.
+        span_bytes, private = size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        span = _map(0, span_bytes, 0, private, -1)
+        self.address = span + -span % HUGE_PAGE_BYTES
+        owner = (ctypes.c_uint8 * size_bytes).from_address(self.address)
+        weakref.finalize(owner, _unmap, span, span_bytes, os.getpid()).atexit = False
+        flags = _MAP_FIXED | (mmap.MAP_SHARED if fd >= 0 else private)
+        _map(self.address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd)
         # A forked child must not keep a dead server's pool in memory.
         _libc.madvise(self.address, size_bytes, mmap.MADV_DONTFORK)
-        owner = (ctypes.c_uint8 * size_bytes).from_address(self.address)
-        weakref.finalize(owner, _unmap, self.address, size_bytes, os.getpid()).atexit = False
         self.array = np.frombuffer(memoryview(owner), np.uint8)
+
+    def make_huge(self, offset: int) -> None:
+        """Grow the one small page here into a huge one, if the kernel will."""
+        _libc.madvise(self.address + offset, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
 
     def fault_in(self, offset: int, size_bytes: int) -> None:
         """Build the page tables ahead of use. The pages must be reserved already."""
@@ -46,6 +51,16 @@ class Mapping:
         failed = _libc.madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
         if failed and ctypes.get_errno() == errno.EINVAL:
             self.array[start : end : mmap.PAGESIZE].max()
+
+
+def _map(address: int, size_bytes: int, access: int, flags: int, fd: int) -> int:
+    mapped: int = _libc.mmap(address, size_bytes, access, flags, fd, 0)
+    if mapped == -1:
+        raise Error(
+            f"cannot map {size_bytes} bytes ({os.strerror(ctypes.get_errno())}); "
+            "raise this process's address-space limit (ulimit -v)"
+        )
+    return mapped
 
 
 def _unmap(address: int, size_bytes: int, pid: int) -> None:

@@ -10,7 +10,7 @@ past it. Only the server knows which bytes belong to which entry.
 import os
 
 from kvshm.shm_layout import segment
-from kvshm.shm_layout.mapping import Mapping
+from kvshm.shm_layout.mapping import HUGE_PAGE_BYTES, Mapping
 
 SLICE_BYTES = 64 << 20
 
@@ -51,6 +51,7 @@ class OwnedPool(Pool):
         """Reserve and fault in the next slice, and return its size."""
         offset = self.ready_bytes
         size_bytes = min(SLICE_BYTES, self.size_bytes - offset)
+        self._make_huge(offset, size_bytes)
         segment.reserve(self._fd, offset, size_bytes)
         self.fault_in(offset, size_bytes)
         self._ready[0] = offset + size_bytes
@@ -58,3 +59,13 @@ class OwnedPool(Pool):
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _make_huge(self, offset: int, size_bytes: int) -> None:
+        """While they are all but empty: gathering pages that are filled takes ten times as long."""
+        # Huge pages count from the start of the file, so each slice ends just inside a new one.
+        first = offset + HUGE_PAGE_BYTES if offset else 0
+        last = min(offset + size_bytes, self.size_bytes - HUGE_PAGE_BYTES)
+        for start in range(first, last + 1, HUGE_PAGE_BYTES):
+            segment.reserve(self._fd, start, 1)
+            self.array[start] = 0
+            self._mapping.make_huge(start)

@@ -1,12 +1,13 @@
 """Golden bytes: a change that fails one of these needs a new layout or protocol version."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import pytest
 
 from kvshm import Error
-from kvshm.shm_layout import key, segment
-from kvshm.shm_layout.arena import EXTENT, Arena, cut
+from kvshm.shm_layout import key, mapping, segment
 from kvshm.shm_layout.key import Key
 from kvshm.shm_layout.pool import OwnedPool, Pool
 from kvshm.shm_layout.ring import Ring
@@ -69,15 +70,24 @@ def test_a_request_on_the_wire():
     assert frame == b"kvshm\x02\x95\x01\x02\xc4\x01s\x03\x92\xa6Commit\x04"
 
 
-def test_the_arena_spans_holes_and_joins_them_again():
-    arena = Arena()
-    arena.grow(400)
-    parts = [arena.allocate(100) for _ in range(4)]
-    arena.free(parts[2])
-    arena.free(parts[0])
-    spanning = arena.allocate(150)
-    assert list(EXTENT.iter_unpack(spanning)) == [(0, 100), (200, 50)]
-    assert list(EXTENT.iter_unpack(cut(spanning, 90, 120))) == [(90, 10), (200, 20)]
-    for extents in (parts[3], spanning, parts[1]):
-        arena.free(extents)
-    assert arena.allocate(400) == EXTENT.pack(0, 400)
+def huge_bytes(address):
+    maps = Path("/proc/self/smaps").read_text()
+    return int(re.search(rf"(?ms)^{address:x}-.*?ShmemPmdMapped: +(\d+)", maps)[1]) << 10
+
+
+@pytest.mark.parametrize("kernel_gives", [True, False])
+def test_the_pool_takes_huge_pages_where_it_can_and_keeps_its_bytes(own, kernel_gives, monkeypatch):
+    if not kernel_gives:
+        monkeypatch.setattr(mapping, "_MADV_COLLAPSE", -1)  # unknown, as before Linux 6.1
+    with contextlib.closing(OwnedPool(own.epoch, 69 << 20)) as pool:
+        reader = Pool.open(own.epoch)
+        pool.prepare_slice()
+        reader.array[: 64 << 20] = 7
+        pool.prepare_slice()
+    reader.fault_in(0, reader.ready_bytes)
+    assert reader.ready_bytes == 69 << 20
+    assert reader.array[: 64 << 20].min() == 7 and not reader.array[64 << 20 :].any()
+    found = [huge_bytes(each.address - segment.HEADER_BYTES) for each in (pool, reader)]
+    if kernel_gives and not found[0]:
+        pytest.skip("this kernel gave no huge page")
+    assert found[1] == found[0]  # a client's page tables are as small as the server's

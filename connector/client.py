@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import attach, tensors
-from kvshm.connector.keys import as_integers, chunk_keys
+from kvshm.connector.keys import chunk_keys, count, leading_integers
 from kvshm.connector.link import SILENCE_S, Link
 from kvshm.connector.transfers import Transfers
 from kvshm.connector.values import parse_flag
@@ -43,8 +43,9 @@ class _Registration:
     namespace: m.Namespace
     addresses: list[tuple["torch.Tensor", int]]
 
-    def keys(self, tokens: "Integers") -> bytes:
-        return chunk_keys(as_integers(tokens, "tokens"), self.namespace.chunk_tokens)
+    def keys(self, tokens: "Integers", length: int | None = None) -> bytes:
+        length = count(tokens, "tokens") if length is None else length
+        return chunk_keys(tokens, length, self.namespace.chunk_tokens)
 
     def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
         if any(layer.data_ptr() != address for layer, address in self.addresses):
@@ -54,7 +55,7 @@ class _Registration:
             )
         chunks = len(keys) // m.KEY_BYTES
         needed = chunks * self.namespace.groups[0].entry_blocks
-        ids = as_integers(block_ids, "block_ids")[:needed]
+        ids = leading_integers(block_ids, needed, "block_ids")
         if len(ids) < needed:
             raise Error(
                 f"{chunks * self.namespace.chunk_tokens} tokens need {needed} block ids, but "
@@ -127,10 +128,10 @@ class Client:
     ) -> Future[int]:
         """Cache the full chunks of the prompt. Resolves to the tokens newly written."""
         own = self._registered()
-        tokens = as_integers(tokens, "tokens")
-        length = len(tokens) if prompt_len is None else _whole_number(prompt_len, "prompt_len", 0)
-        length = min(length, len(tokens))
-        keys = own.keys(tokens if self._save_decode_cache else tokens[:length])
+        length = given = count(tokens, "tokens")
+        if prompt_len is not None:
+            length = min(given, _whole_number(prompt_len, "prompt_len", 0))
+        keys = own.keys(tokens, given if self._save_decode_cache else length)
         chunks = list(range(len(keys) // m.KEY_BYTES))
         store = m.Store(own.namespace, keys, [chunks], length, self._save_decode_cache)
         return own.transfers.store(store, [own.blocks(block_ids, keys)])

@@ -40,17 +40,14 @@ class Regions:
     @classmethod
     def of(cls, tensors: Sequence[Strided]) -> "Regions":
         """Describe distinct tensors, in order."""
-        tables = [np.empty((0, 4), np.int64), *map(_regions_of, tensors)]
-        addresses, strides, lengths, storages = np.concatenate(tables).T
-        first = np.ones(len(addresses), bool)
-        first[1:] = (
-            (addresses[1:] != addresses[:-1] + lengths[:-1])
-            | (strides[1:] != strides[:-1])
-            | (storages[1:] != storages[:-1])
-        )
-        starts = np.flatnonzero(first)
-        _check_count(len(starts))
-        return cls(addresses[starts], strides[starts], np.add.reduceat(lengths, starts))
+        tables, rows = [np.empty((0, 4), np.int64)], 0
+        for tensor in tensors:
+            tables.append(_merged(_regions_of(tensor)))
+            rows += len(tables[-1]) - 1  # its first may yet merge with the last one's last
+            _check_count(rows)
+        addresses, strides, lengths, _ = _merged(np.concatenate(tables)).T.copy()
+        _check_count(len(addresses))
+        return cls(addresses, strides, lengths)
 
     @property
     def block_bytes(self) -> int:
@@ -99,6 +96,19 @@ class PagedMemory:
         if len(parts) == 1:
             return parts[0]
         return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _merged(table: Ints) -> Ints:
+    addresses, strides, lengths, storages = table.T
+    first = np.ones(len(table), bool)
+    first[1:] = (
+        (addresses[1:] != addresses[:-1] + lengths[:-1])
+        | (strides[1:] != strides[:-1])
+        | (storages[1:] != storages[:-1])
+    )
+    merged: Ints = table[first]
+    merged[:, 2] = np.add.reduceat(lengths, np.flatnonzero(first))
+    return merged
 
 
 def _regions_of(tensor: Strided) -> Ints:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -112,6 +113,22 @@ def test_too_many_regions_or_chunks_are_refused_before_anything_is_sent(server):
         client.register([torch.zeros(4, 8)], block_size=1)
         with pytest.raises(kvshm.Error, match=f"over the limit of {m.MAX_CHUNKS}"):
             client.lookup(np.zeros(m.MAX_CHUNKS + 1, int))
+
+
+def test_vast_input_is_refused_or_ignored_before_it_is_expanded(server):
+    layers = [torch.empty(1, 1 << 18, 2, dtype=torch.uint8)[..., 0] for _ in range(40)]
+    vast = range(10**8), range(10**30), np.broadcast_to(np.int8(0), 10**8)
+    with Engine(server.url, width=64) as own, contextlib.ExitStack() as stack:
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        for values in vast:
+            with pytest.raises(kvshm.Error, match=f"over the limit of {m.MAX_CHUNKS}"):
+                own.client.lookup(values)
+            own.client.store(values, values, prompt_len=256).result(WAIT_S)
+            assert own.client.lookup(values[:512]) == 256
+        with pytest.raises(kvshm.Error, match=f"more than {m.MAX_REGIONS} separate runs"):
+            own.client.register(layers)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
 
 
 def test_a_clients_queue_of_transfers_is_bounded(server):

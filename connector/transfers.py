@@ -45,14 +45,15 @@ class Transfer(Future[int]):
         self.cancel()
 
     def _run(self) -> None:
-        wanted = self.set_running_or_notify_cancel()
+        wanted = None
         try:
             # Loads wait too: zeroing that was queued earlier would wipe what they bring.
             if self._fence:
                 self._fence.wait()
+            wanted = self.set_running_or_notify_cancel()
             tokens = self._work(self) if wanted else 0
         except Exception as error:
-            if wanted:
+            if self.set_running_or_notify_cancel() if wanted is None else wanted:
                 self.set_exception(_without_frames(error))
         else:
             if wanted:

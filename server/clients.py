@@ -48,6 +48,14 @@ class Client:
         self.leaving = False
         self.farewells: list[Respond] = []
 
+    def start_lanes(self) -> None:
+        """Now, since an executor that fails to start its thread later still keeps the job."""
+        try:
+            for lane in self.lanes.values():
+                lane.submit(int)
+        except RuntimeError as error:
+            raise Error(f"cannot start a thread ({error}); raise ulimit -u") from None
+
     def open_route(self, register: Register, epoch: int, gid: int | None, l1: L1) -> None:
         if register.route == "ring":
             self.end = RingServer(epoch, self.session, gid, self._give_up_if_leaving, self.on_close)

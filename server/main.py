@@ -58,7 +58,11 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         service.grow()
 
         def tick() -> bool:
-            service.tick()
+            loop.post(service.tick)  # where a fault is logged, and ends nothing
+            if len(signals) > 1 and service.sessions.clients:
+                log.error("a second signal: leaving without waiting for the copies under way")
+                key_module.unlink_epoch(key.epoch)
+                os._exit(1)  # the lock must go with the process, whose DMA may be running
             if signals or config.parent_pid not in (None, os.getppid()):
                 service.stop()
                 return bool(service.sessions.clients)  # until their copies have drained

@@ -45,7 +45,10 @@ class Sessions:
             raise Error("a session registers once, and only while it holds its lock")
         if len(self.clients) >= MAX_CLIENTS:
             raise Error(f"the server has {MAX_CLIENTS} clients, the limit; close some")
-        client = self.clients[session] = Client(session, register)
+        client = Client(session, register)
+        if client.copies_here:
+            client.start_lanes()
+        self.clients[session] = client
 
         def finish(error: BaseException | None) -> None:
             respond(refusal(error) if error else m.Done())
@@ -120,10 +123,12 @@ class Sessions:
             raise Error(f"this client has {MAX_QUEUED} copies waiting, the limit; let some finish")
 
         def done(future: Future[None]) -> None:
-            finish(future.exception())
-            client.running_jobs -= 1
-            if client.leaving:
-                self._close_when_drained(client)
+            try:
+                finish(future.exception())
+            finally:
+                client.running_jobs -= 1
+                if client.leaving:
+                    self._close_when_drained(client)
 
         when_done(client.lanes[lane].submit(work), self._post, done)
         client.running_jobs += 1

@@ -6,6 +6,7 @@ its lock goes, and the server then drops all that the session held, just as if t
 
 import contextlib
 import errno
+import logging
 import math
 import os
 import socket
@@ -20,6 +21,8 @@ from kvshm.transport import messages
 from kvshm.transport.address import Address
 from kvshm.transport.channel import Channel, no_socket
 from kvshm.transport.messages import Answer, Body, Refusal, Reply, Welcome
+
+log = logging.getLogger(__name__)
 
 A = TypeVar("A", bound=Answer)
 
@@ -76,7 +79,10 @@ class Session:
         while self._idle_channels:
             self._idle_channels.pop().close()
         self._key.close()
-        self.on_close.close()
+        try:
+            self.on_close.close()
+        except Exception as error:
+            log.warning("kvshm: closing the route failed: %s", error)
 
     def end(self, reason: Error) -> None:
         with self._lock:
@@ -195,7 +201,7 @@ class Session:
                     if reply := channel.receive(TICK_S):
                         self.unpack(reply, messages.Done)
                         return True
-                except Error:  # not yet, a full queue, or a stranger on the port
+                except Exception:  # not yet, a full queue, or a stranger on the port
                     time.sleep(TICK_S)
                 ticks += 1
         return False

@@ -42,7 +42,7 @@ class CudaIpcClient:
             self._session.call(Copy(lease, direction, [ids.tobytes() for ids in block_ids]), Done)
         except Refused:
             raise
-        except Error:
+        except Exception:
             # No answer: the server may yet write these blocks, however long it has been stopped.
             if direction is Direction.LOAD and not self._session.await_release(lease):
                 time.sleep(DMA_GRACE_S)

@@ -110,7 +110,7 @@ def _lookup_turns(carrier):
     """vLLM brings its own hashes, so the two paths that take them are below the public API."""
     tokens, own = carrier.prompt.tokens, carrier.client._registered()
     lookup = messages.Lookup(own.namespace, own.keys(tokens))
-    session, chunks = own.link.get().session, len(tokens) // _CHUNK_TOKENS
+    session, chunks = own.link.get(), len(tokens) // _CHUNK_TOKENS
 
     def polled():
         answer = lookups.send(lookup)

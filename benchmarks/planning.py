@@ -1,6 +1,6 @@
 """kvshm's own time to plan and submit one cuda_ipc copy of 10,000 pieces.
 
-This times the server's real `CudaIpcServer.copy` over the real cuda-python, with its fence. Beneath
+This times the server's real end of the route over the real cuda-python, with its fence. Beneath
 is the tests' stand-in driver, whose batch call returns at once: a real driver's time comes on top.
 """
 
@@ -12,6 +12,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -22,9 +23,11 @@ from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.pool import SLICE_BYTES
 from kvshm.transport.cuda import driver, ipc
 from kvshm.transport.cuda.pinning import Pinner
+from kvshm.transport.messages import Register
 from kvshm.transport.paged import PagedMemory, Regions, Strided
-from kvshm.transport.plan import Direction, Pieces
-from kvshm.transport.routes.cuda_ipc import CudaIpcServer
+from kvshm.transport.plan import Direction, Span
+from kvshm.transport.routes import cuda_ipc
+from kvshm.transport.routes.route import Home
 from tests.cuda import stand_in
 
 PIECES = 10_000
@@ -44,19 +47,22 @@ def measure(rounds):
         panel.skip_batches = 1
         # A process cannot open its own handles.
         worker = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
-        pool = Mapping(2 * PIECES * _PIECE_BYTES)
-        pinner = Pinner(pool.address, len(pool.array), "L1")
-        for index in range(-(-len(pool.array) // SLICE_BYTES)):
-            pinner.pin(index, driver.device_at(0))
+        pages = Mapping(2 * PIECES * _PIECE_BYTES)
+        pool = SimpleNamespace(address=pages.address, ready_bytes=len(pages.array))
+        pinner = Pinner(Span(pool.address, pool.ready_bytes, SLICE_BYTES), "L1")
+        for offset in range(0, pool.ready_bytes, SLICE_BYTES):
+            pinner.pin(offset, driver.device_at(0))
+        home = Home(0, 0, None, pool, lambda device: pinner, lambda: None, stack)
         random = np.random.default_rng(0)
         for layout, regions in LAYOUTS.items():
-            server = CudaIpcServer(worker.apply(_export, [regions]), pinner, stack)
+            export, sizes = worker.apply(_export, [regions]), (regions * _PIECE_BYTES,)
+            server, _ = cuda_ipc.open_server(Register("", "", "cuda_ipc", 0, sizes, export), home)
             blocks, chunk_bytes = PIECES // regions, _CHUNK_BLOCKS * regions * _PIECE_BYTES
             chunks = blocks // _CHUNK_BLOCKS
             offsets = random.permutation(2 * chunks)[:chunks] * chunk_bytes
             extents = np.stack([offsets, np.full(chunks, chunk_bytes)], 1).tobytes()
             block_ids = (2 * random.permutation(blocks)).tobytes()  # no two are neighbours
-            copy = partial(_timed_copy, server, pool, extents, block_ids, panel)
+            copy = partial(_timed_copy, server, extents, block_ids, panel)
             turns = {direction.value: partial(copy, direction) for direction in Direction}
             samples = parts.take_turns(turns, rounds, warm_rounds=5)
             results[layout] = {name: summarize(seconds) for name, seconds in samples.items()}
@@ -74,11 +80,10 @@ def _export(regions):
     return ipc.export_memory(PagedMemory((Regions.of(layers),), blocks, on_gpu=True), device)
 
 
-def _timed_copy(server, pool, extents, block_ids, panel, direction):
+def _timed_copy(server, extents, block_ids, panel, direction):
     """From the bytes of a request and its lease, as the server's thread has them."""
     before, start = panel.batched_copies, time.perf_counter()
-    l1 = Pieces.from_extents(extents, pool.address, len(pool.array))
-    server.copy(direction, l1, [np.frombuffer(block_ids, "<i8")])
+    server.begin(direction, 1, extents, [np.frombuffer(block_ids, "<i8")])()
     seconds = time.perf_counter() - start
     if (submitted := panel.batched_copies - before) != PIECES:
         raise RuntimeError(f"{submitted} pieces reached the driver in batches, not {PIECES}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import attach, tensors
 from kvshm.connector.keys import chunk_keys, count, leading_integers
-from kvshm.connector.link import SILENCE_S, Link
+from kvshm.connector.link import Link
 from kvshm.connector.transfers import Transfers
 from kvshm.connector.values import parse_flag
 from kvshm.shm_layout import arena
@@ -21,8 +21,9 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
 from kvshm.transport import messages as m
 from kvshm.transport.address import DEFAULT_URL, Address
+from kvshm.transport.connection import SILENCE_S
 from kvshm.transport.plan import Ints
-from kvshm.transport.routes.mapped import MappedClient
+from kvshm.transport.routes.route import Direct
 from kvshm.transport.session import ask_once
 
 if TYPE_CHECKING:
@@ -64,10 +65,6 @@ class _Registration:
         self.tensors.memory.check_block_ids(ids)
         return ids
 
-    def close(self) -> None:
-        if not self.link.inherited:
-            self.transfers.close()
-
 
 class Client:
     """A connection to a kvshm server, made by `kvshm.connect`. Safe to use from several threads."""
@@ -80,6 +77,7 @@ class Client:
         self._transport = attach.parse_transport(transport)
         self._save_decode_cache = parse_flag(save_decode_cache, "save_decode_cache")
         self._registration: _Registration | None = None
+        self._unclosed: list[Transfers] = []  # each is listed until it has closed, whatever happens
         self._closed = False
         self._lock = threading.Lock()
         ask_once(self._address, m.Hello(), m.Welcome)
@@ -100,28 +98,21 @@ class Client:
         names = [str(name) for name in kv] if isinstance(kv, Mapping) else []
         block_size = _whole_number(block_size, "block_size", least=1)
         register = m.Register(attach.label(self._name), secrets.token_hex(8))
-        link = Link(
-            functools.partial(
-                attach.attach, self._address, _TIMEOUT_S, register, paged, self._transport
-            ),
-            _HEARTBEAT_INTERVAL_S,
+        routes = attach.routes_for(self._transport, paged)
+        opener = functools.partial(
+            attach.attach, self._address, _TIMEOUT_S, register, paged, routes
         )
+        link = Link(opener, _HEARTBEAT_INTERVAL_S)
         with self._lock:
             self._check_open()
-            link.connect()
+            self._unclosed.append(transfers := Transfers(link, paged, _TIMEOUT_S))
             try:
+                link.connect()
                 namespace = self._namespace(link, paged, block_size, names)
-            except Error:
-                link.close()
-                raise
-            transfers = Transfers(link, paged, _TIMEOUT_S)
-            own = _Registration(link, transfers, paged, namespace, addresses)
-            replaced, self._registration = self._registration, own
-        if replaced:
-            replaced.close()
-        if self._closed:  # meanwhile, by another thread, which does not wait for the lock
-            own.close()
-            self._check_open()
+                self._registration = _Registration(link, transfers, paged, namespace, addresses)
+            finally:
+                self._close_unused()
+        self._check_open()  # another thread may have closed it, which does not wait for the lock
 
     def store(
         self, tokens: "Integers", block_ids: "Integers", prompt_len: int | None = None
@@ -141,7 +132,7 @@ class Client:
         own = self._registered()
         lookup = m.Lookup(own.namespace, own.keys(tokens))
         try:
-            session = own.link.get().session
+            session = own.link.get()
             found = session.call(lookup, m.Done, SILENCE_S + session.welcome.l2_deadline_s)
         except Error:
             if own.link.inherited:
@@ -161,33 +152,40 @@ class Client:
         """The cached prefix in place: for each chunk, `uint8` tensors over L1. Read them only."""
         own = self._registered()
         retrieve = m.Retrieve(own.namespace, own.keys(tokens), [0])
-        attachment = own.link.get()
-        if attachment.route == "ring":
+        session = own.link.get()
+        if not (session.route and session.route.may_map_l1):
             raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
-        with attachment.session as session:
-            end = attachment.end
-            pool = end.pool if isinstance(end, MappedClient) else Pool.open(session.epoch)
+        with session.kept():
+            end = session.route_end
+            pool = end.pool if isinstance(end, Direct) else Pool.open(session.epoch)
             found = session.call(retrieve, m.Found)
             try:
                 yield _chunk_views(pool, found.extents, own.namespace.groups[0])
             finally:
                 if found.lease:
                     with contextlib.suppress(Error):  # then the lease ends with the session
-                        session.call(m.Release(found.lease, used=True), m.Done)
+                        session.release(found.lease)
 
     def stats(self) -> dict[str, Any]:
         """The server's counters, as `kvshm status --json` prints them."""
         self._check_open()
         if own := self._registration:
-            return own.link.get().session.call(m.Status(), m.Report).status
+            return own.link.get().call(m.Status(), m.Report).status
         return ask_once(self._address, m.Status(), m.Report).status
 
     def close(self) -> None:
         """Finish the queued transfers and disconnect."""
         self._closed = True
-        own, self._registration = self._registration, None
-        if own:
-            own.close()
+        self._close_unused()
+
+    def _close_unused(self) -> None:
+        if self._closed:
+            self._registration = None
+        for transfers in self._unclosed.copy():
+            if not self._registration or transfers is not self._registration.transfers:
+                transfers.close()
+                with contextlib.suppress(ValueError):  # two threads have closed it
+                    self._unclosed.remove(transfers)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -205,7 +203,7 @@ class Client:
     def _namespace(
         self, link: Link, paged: tensors.PagedTensors, block_size: int, names: list[str]
     ) -> m.Namespace:
-        chunk_tokens = link.get().session.welcome.chunk_tokens
+        chunk_tokens = link.get().welcome.chunk_tokens
         attach.check_chunk_size(chunk_tokens, block_size)
         # This text decides the keys of objects that users keep in L2, so it must not change.
         facts = ascii(("library", self._name, paged.signature, *names))

@@ -14,7 +14,9 @@ from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import Address
+from kvshm.transport.connection import Side
 from kvshm.transport.messages import Register
+from kvshm.transport.session import Session
 
 _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 
@@ -41,20 +43,17 @@ def open_transfers(
     up ends soon, whatever the server does.
     """
     routes = attach.routes_for(transport, tensors)
-    if not server_may_write and "cuda_ipc" in routes:
-        if transport == "cuda_ipc":
-            raise Error(
-                "this engine recomputes a failed load in the same blocks, which a stalled server "
-                "could still write on cuda_ipc; set kvshm.transport to auto"
-            )
-        transport = "ring"
-    opener = functools.partial(attach.attach, tensors=tensors, transport=transport)
+    routes = [route for route in routes if server_may_write or route.copier is not Side.SERVER]
+    if not routes:
+        raise Error(
+            "this engine recomputes a failed load in the same blocks, which a stalled server "
+            f"could still write on {transport}; set kvshm.transport to auto"
+        )
+    opener = functools.partial(attach.attach, tensors=tensors, routes=routes)
     return Transfers(_link(endpoint, opener, rank, quiet=True), tensors, endpoint.timeout_s)
 
 
-def _link(
-    endpoint: Endpoint, opener: Callable[..., attach.Attachment], rank: int, quiet: bool
-) -> Link:
+def _link(endpoint: Endpoint, opener: Callable[..., Session], rank: int, quiet: bool) -> Link:
     register = Register(attach.label(endpoint.model), attach.label(endpoint.engine), rank=rank)
     attempt = functools.partial(opener, endpoint.address, endpoint.timeout_s, register)
     link = Link(attempt, endpoint.heartbeat_interval_s, quiet)

@@ -1,187 +1,178 @@
-"""Keeps a client attached: one thread watches the server, and registers again when it returns."""
+"""Keeps a client attached: one thread opens a session, and another whenever that one ends."""
 
-import contextlib
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 
-from kvshm.connector.attach import Attachment
-from kvshm.shm_layout.errors import Error
-from kvshm.transport.channel import Channel
-from kvshm.transport.messages import Done, Heartbeat
-from kvshm.transport.session import INHERITED, TICK_S, Absent, Outage, Session
+from kvshm.shm_layout.errors import Error, bare
+from kvshm.transport.channel import Absent, Outage
+from kvshm.transport.connection import STALL_S as STALL_S
+from kvshm.transport.connection import State
+from kvshm.transport.lane import start_thread
+from kvshm.transport.session import INHERITED, Session
 
 log = logging.getLogger(__name__)
 
-STALL_S = 0.4  # of silence, after which nothing waits for the server
-SILENCE_S = 3.0  # after which the session is given up
-_WATCH_S = 0.1
+CLOSED = "this client is closed; connect again"
 _RETRY_S = 0.2
 _RETRY_AFTER_FAULT_S = 1.0
 _PASSING_FAULTS = 3  # attempts that a server may turn away merely because it is shutting down
-_CLOSED = "this client is closed; connect again"
+
+Waiter = Callable[[Session | Error], object]
 
 
 class Link:
     def __init__(
-        self, attach: Callable[[], Attachment], heartbeat_interval_s: float, quiet: bool = False
+        self, attach: Callable[[], Session], heartbeat_interval_s: float, quiet: bool = False
     ) -> None:
         """`quiet` leaves it to another link of the same engine to report the server's outages."""
-        self._quiet = quiet
-        self._warned: set[type[Error]] = set()
-        self._faults = 0  # problems in a row that were not outages
-        self.problem: Error | None = None
-        self.stalled = False  # the server is alive, but has not answered for STALL_S
-        self._attach = attach
-        self._heartbeat_interval_s = heartbeat_interval_s
-        self._attachment: Attachment | None = None
-        self._pid = os.getpid()
-        self._used = False
+        self._attach, self._heartbeat_interval_s = attach, heartbeat_interval_s
+        self._warnings = _Warnings(quiet)
+        self._latest: Session | Error = Absent("not connected to the server yet")
+        self._waiters: list[Waiter] = []  # for the next attempt
         self._closed = False
-        self._leaving = threading.Lock()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._wake = threading.Event()
-        self._attempts = 0
-        self._attempted = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="kvshm-link", daemon=True)
 
     def connect(self) -> None:
         """Attach now or raise, and stay attached from then on."""
-        self._attachment, self._attempts = self._attach(), 1
-        self._thread.start()
+        _unwrap(self._start(persist=False).result())
 
     def connect_in_background(self, wait_s: float) -> None:
         """Wait only so long for the first attempt, whose failure is a warning."""
-        with self._attempted:
-            self._thread.start()
-            self._attempted.wait(wait_s)
+        futures.wait([self._start(persist=True)], wait_s)
 
     @property
     def inherited(self) -> bool:
         return os.getpid() != self._pid
 
-    def peek(self) -> Attachment | None:
-        """The attachment, if the server seems well. Never waits."""
-        attachment = self._attachment
-        return None if not attachment or attachment.session.ended or self.stalled else attachment
+    def peek(self) -> Session | None:
+        """The session, if the server seems well. Never waits."""
+        latest = self._latest
+        return None if isinstance(latest, Error) or latest.connection.state != State.UP else latest
 
-    def get(self) -> Attachment:
-        """The attachment, after one quick try for a new one if the server was simply gone."""
+    def reach(self, waiter: Waiter) -> None:
+        """Give each waiter in turn the session, after a quick new try if the server was gone."""
         if self.inherited:
             raise Error(INHERITED)
-        self.mark_used()
-        try:
-            return self._current()
-        except Absent:
-            with self._attempted:
-                target = self._attempts + 2  # the one under way may have looked too early
-                while self._attempts < target and not self.peek() and not self._closed:
-                    self._wake.set()
-                    if not self._attempted.wait(1.0):
-                        break
-            return self._current()
+        with self._lock:
+            current = self._current()
+            if isinstance(current, Absent) or self._waiters:
+                self._waiters.append(waiter)
+                self._wake.set()
+            else:
+                waiter(current)
 
-    def mark_used(self) -> None:
-        """While it is in use the server is checked often, so that a stall is found quickly."""
-        self._used = True
+    def get(self) -> Session:
+        reached = Future[Session | Error]()
+        self.reach(reached.set_result)
+        try:
+            return _unwrap(reached.result(1.0))
+        except TimeoutError:
+            return _unwrap(self._current())
 
     def close(self) -> None:
-        if self._closed or self.inherited:
-            return
-        self._closed = True
-        self._wake.set()
-        if attachment := self._attachment:
-            self._leave(attachment.session)
+        with self._lock:
+            self._closed = True
+            self._wake.set()
+            self._answer(None, Error(CLOSED))
+        if isinstance(session := self._latest, Session):
+            session.leave(Error(CLOSED))
 
-    def _current(self) -> Attachment:
+    def _start(self, persist: bool) -> Future[Session | Error]:
+        first = Future[Session | Error]()
+        with self._lock:
+            if self._closed:
+                raise Error(CLOSED)
+            self._waiters.append(first.set_result)
+        start_thread("link", self._run, persist)
+        return first
+
+    def _current(self) -> Session | Error:
         if self._closed:
-            raise Error(_CLOSED)
-        if attachment := self._attachment:
-            attachment.session.check_server()
-            return attachment
-        problem = self.problem or Absent("not connected to the server yet")
-        raise type(problem)(*problem.args)
+            return Error(CLOSED)
+        if isinstance(latest := self._latest, Error):
+            return latest
+        latest.look_for_server()
+        return _as_outage(latest.ended) if latest.ended else latest
 
-    def _leave(self, session: Session) -> None:
-        # Dropping the lock would do, but the caller may be about to free memory that the server
-        # has open. With a view still open, the lock is what ends the session.
-        with self._leaving:  # whichever thread comes second waits for the first one's farewell
-            session.leave(Error(_CLOSED), 0 if self.stalled else SILENCE_S)
-
-    def _run(self) -> None:
+    def _run(self, persist: bool) -> None:
         while not self._closed:
-            if self._attachment:
-                self._watch(self._attachment.session)
+            self._wake.clear()
+            waiting = len(self._waiters)  # for later ones, this attempt may have looked too early
+            outcome = self._attempt()
+            if isinstance(outcome, Session):
+                self._warnings.note(None)
+                self._answer(None, outcome)
+                self._outlast(outcome)
+                persist = True
+            elif persist:
+                self._warnings.note(outcome)
+                self._answer(waiting, outcome)
+                lasting = self._warnings.faults > _PASSING_FAULTS
+                self._wake.wait(_RETRY_AFTER_FAULT_S if lasting else _RETRY_S)
             else:
-                self._try_to_attach()
-        if self._attachment:
-            self._leave(self._attachment.session)
-            self._attachment = None
+                return self._answer(None, outcome)
 
-    def _try_to_attach(self) -> None:
-        self._wake.clear()
+    def _attempt(self) -> Session | Error:
         try:
-            self._attachment = self._attach()
+            session = self._attach()
         except Exception as error:  # whatever it is, the engine goes on and so do the retries
-            self._report(
-                error if isinstance(error, Error) else Error(f"attaching failed: {error!r}")
-            )
-        else:
-            self._report(None)
-        with self._attempted:
-            self._attempts += 1
-            self._attempted.notify_all()
-        if self.problem:
-            self._wake.wait(_RETRY_AFTER_FAULT_S if self._faults > _PASSING_FAULTS else _RETRY_S)
+            return bare(error)
+        session.connection.heartbeat_interval_s = self._heartbeat_interval_s
+        return session
 
-    def _watch(self, session: Session) -> None:
-        """Return when the session is over."""
-        try:
-            with contextlib.closing(session.open_channel()) as channel:
-                due = time.monotonic() + self._heartbeat_interval_s
-                while not self._closed:
-                    self._wake.wait(_WATCH_S)
-                    self._wake.clear()
-                    session.check_server()
-                    if self._used or session.in_use or time.monotonic() >= due:
-                        self._used = False
-                        self._heartbeat(session, channel)
-                        due = time.monotonic() + self._heartbeat_interval_s
-        except Exception as error:
-            if not self._closed:
-                # Whatever ended the session, the next attempt may well succeed.
-                outage = (type(error) if isinstance(error, Outage) else Absent)(str(error))
-                session.end(outage)
-                self._report(outage)
-                self._attachment, self.stalled = None, False
+    def _outlast(self, session: Session) -> None:
+        if self._closed:  # meanwhile, by a thread that did not see this session
+            session.leave(Error(CLOSED))
+        session.over.wait()
+        if session.ended and not self._closed:
+            self._latest = _as_outage(session.ended)
+            self._warnings.note(self._latest)
 
-    def _heartbeat(self, session: Session, channel: Channel) -> None:
-        request_id = channel.send(Heartbeat())
-        for tick in range(1, round(SILENCE_S / TICK_S) + 1):
-            if (reply := channel.receive(TICK_S)) and reply.id == request_id:
-                session.unpack(reply, Done)
-                self.stalled = False
-                return
-            session.check_server()
-            self.stalled = tick * TICK_S >= STALL_S
-        raise session.silence(SILENCE_S)
+    def _answer(self, count: int | None, outcome: Session | Error) -> None:
+        with self._lock:
+            if isinstance(outcome, Session) or not self._closed:
+                self._latest = outcome
+            for _ in range(len(self._waiters[:count])):
+                self._waiters.pop(0)(outcome)
 
-    def _report(self, problem: Error | None) -> None:
-        """Warn once for an outage, once if the server turns us away, and once when all is well."""
-        self.problem = problem and type(problem)(*problem.args)
+
+class _Warnings:
+    """Warn once for an outage, once if the server turns us away, and once when all is well."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.faults = 0  # problems in a row that were not outages
+        self._quiet, self._is_first = quiet, True
+        self._warned: set[type[Error]] = set()
+
+    def note(self, problem: Error | None) -> None:
         kind = Outage if isinstance(problem, Outage) else Error
-        self._faults = self._faults + 1 if problem and kind is Error else 0
+        self.faults = self.faults + 1 if problem and kind is Error else 0
+        is_first, self._is_first = self._is_first, False
         if not problem:
             if self._warned:
                 log.warning("kvshm: connected to the server, and caching resumes")
-            self._warned.clear()
-            return
+            return self._warned.clear()
         if kind is Outage:
             news = not self._warned and not self._quiet
         else:
-            lasting = self._attempts == 0 or self._faults > _PASSING_FAULTS
-            news = lasting and Error not in self._warned
+            news = (is_first or self.faults > _PASSING_FAULTS) and Error not in self._warned
         if news:
             self._warned.add(kind)
             log.warning("kvshm: running uncached: %s", problem)
+
+
+def _as_outage(reason: Error) -> Error:
+    """Whatever ended a session, the next attempt may well succeed."""
+    return reason if isinstance(reason, Outage) else Absent(str(reason))
+
+
+def _unwrap(outcome: Session | Error) -> Session:
+    if isinstance(outcome, Error):
+        raise bare(outcome)
+    return outcome

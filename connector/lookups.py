@@ -38,8 +38,8 @@ class Lookups:
     @property
     def chunk_tokens(self) -> int | None:
         """The server's chunk size; None unless the server seems well. Never waits."""
-        attachment = self._link.peek()
-        return attachment.session.welcome.chunk_tokens if attachment else None
+        session = self._link.peek()
+        return session.welcome.chunk_tokens if session else None
 
     def announce(self, store: Store) -> None:
         self._send(Announce(store), 0.0)
@@ -57,8 +57,8 @@ class Lookups:
         elif len(self._pending) >= _MAX_PENDING:
             return None
         else:
-            assert self._channel
-            self._link.mark_used()
+            assert self._channel and self._session
+            self._session.connection.used = True  # so that a stall is found quickly
             try:
                 self._pending[self._channel.send(request)] = answer
             except Error:
@@ -101,8 +101,7 @@ class Lookups:
         self._session = self._channel = None
 
     def _follow_link(self) -> bool:
-        attachment = self._link.peek()
-        if (session := attachment.session if attachment else None) is not self._session:
+        if (session := self._link.peek()) is not self._session:
             self._drop_channel()
             if session:
                 try:

@@ -7,7 +7,6 @@ from typing import Any
 
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.cuda import driver
-from kvshm.transport.cuda.copier import Fence
 from kvshm.transport.paged import PagedMemory, Regions, Strided
 
 
@@ -20,13 +19,11 @@ class PagedTensors:
     def cuda_device(self) -> driver.Device | None:
         return driver.device_at(self.torch_device.index) if self.memory.on_gpu else None
 
-    def fence(self) -> Fence | None:
-        """Mark the compute that the calling thread has queued so far."""
-        if not (device := self.cuda_device()):
-            return None
+    def current_stream(self) -> int:
+        """The one on which the calling thread queues its compute."""
         import torch
 
-        return Fence(device, torch.cuda.current_stream(self.torch_device).cuda_stream)
+        return int(torch.cuda.current_stream(self.torch_device).cuda_stream)
 
 
 def describe(groups: Sequence[Sequence[tuple[Any, int]]], num_blocks: int) -> PagedTensors:

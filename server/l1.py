@@ -10,6 +10,8 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import SLICE_BYTES, OwnedPool
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
+from kvshm.transport.lane import start_thread
+from kvshm.transport.plan import Span
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ def gib(size_bytes: int) -> str:
 class L1:
     def __init__(self, epoch: int, size_bytes: int, gid: int | None) -> None:
         self.pool = OwnedPool(epoch, size_bytes, gid)
-        self.pinner = Pinner(self.pool.address, size_bytes, "L1")
+        self.pinner = Pinner(Span(self.pool.address, size_bytes, SLICE_BYTES), "L1")
         self.capacity_bytes = size_bytes
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -46,23 +48,20 @@ class L1:
 
     def start_reserving(self, on_progress: Callable[[], None]) -> None:
         self.pool.prepare_slice()
-        self._spawn(lambda: self._reserve(on_progress))
+        self._threads.append(start_thread("reserve", self._reserve, on_progress))
 
-    def start_pinning(self, device: Device) -> None:
+    def start_pinning(self, device: Device) -> Pinner:
         """Not before a worker brings a GPU, since a context takes memory on the one it is for."""
         if not self._pinning_started:
+            self._threads.append(start_thread("pin", self._pin, device))
             self._pinning_started = True
-            self._spawn(lambda: self._pin(device))
+        return self.pinner
 
     def close(self) -> None:
         self._stop.set()
         for thread in self._threads:
             thread.join()
         self.pool.close()
-
-    def _spawn(self, work: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=work, name="kvshm-l1"))
-        self._threads[-1].start()
 
     def _reserve(self, on_progress: Callable[[], None]) -> None:
         progress = self._progress("reserved")
@@ -79,7 +78,7 @@ class L1:
         progress, offset = self._progress("pinned"), 0
         while offset < self.capacity_bytes and not (self._stop.is_set() or self.pinner.failure):
             if offset < self.pool.ready_bytes:
-                self.pinner.pin(offset // SLICE_BYTES, device)
+                self.pinner.pin(offset, device)
                 offset += SLICE_BYTES
                 if not self.pinner.failure:
                     progress(min(offset, self.capacity_bytes))

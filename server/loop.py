@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import zmq
 
-from kvshm.server.clients import Respond
+from kvshm.server.tasks import Respond, refusal
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport import wire
@@ -41,13 +41,6 @@ def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) 
                 error.__traceback__ = error.__context__ = error.__cause__ = None
 
     future.add_done_callback(lambda done: post(functools.partial(finish, done)))
-
-
-def refusal(error: BaseException) -> Refusal:
-    if isinstance(error, Error):
-        return Refusal(str(error))
-    log.error("a request failed unexpectedly", exc_info=error)
-    return Refusal(f"the server failed with {error!r}; its log has the details")
 
 
 class Loop:
@@ -104,16 +97,20 @@ class Loop:
             os.close(self._wake)
 
     def _serve(self, key: Key, handle: Handler) -> None:
-        peer, *frames = self._socket.recv_multipart()
-        request_id = 0
+        peer, frame = self._socket.recv(), self._socket.recv(copy=False)
+        data, request_id = frame.bytes, 0
+        while frame.more:
+            frame = self._socket.recv(copy=False)
 
         def respond(answer: Answer) -> None:
-            # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
-            self._socket.send(peer, zmq.SNDMORE)
-            self._socket.send(wire.encode_reply(Reply(request_id, key.epoch, answer)))
+            if request_id or isinstance(answer, Refusal):
+                reply = wire.encode_reply(Reply(request_id, key.epoch, answer))
+                # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
+                self._socket.send(peer, zmq.SNDMORE)
+                self._socket.send(reply)
 
         try:
-            request = wire.decode_request(frames[0])
+            request = wire.decode_request(data)
             request_id = request.id
             handle(request.session, _admit(request, key), respond)
         except Exception as error:
@@ -123,8 +120,8 @@ class Loop:
 def _run_posted(work: Callable[[], None]) -> None:
     try:
         work()
-    except Exception:  # one client's trouble, such as a thread that cannot start, is not everyone's
-        log.exception("finishing a request failed unexpectedly")
+    except Exception:  # one client's trouble is not everyone's
+        log.exception("work on the loop failed unexpectedly")
 
 
 def _admit(request: Request, key: Key) -> Body:

@@ -59,18 +59,19 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
         def tick() -> bool:
             loop.post(service.tick)  # where a fault is logged, and ends nothing
-            if len(signals) > 1 and service.sessions.clients:
+            if len(signals) > 1 and service.sessions.present():
                 log.error("a second signal: leaving without waiting for the copies under way")
                 key_module.unlink_epoch(key.epoch)
                 os._exit(1)  # the lock must go with the process, whose DMA may be running
             if signals or config.parent_pid not in (None, os.getppid()):
                 service.stop()
-                return bool(service.sessions.clients)  # until their copies have drained
+                return bool(service.sessions.present())  # until their copies have drained
             return True
 
         # The index unlinks its own cycles, and a full collection would walk every entry.
         gc.freeze()
         gc.set_threshold(700, 10, 1 << 30)
+        host_copy.start_helpers()
         if host_copy.FALLBACK_NOTICE:
             log.warning(host_copy.FALLBACK_NOTICE)
         log.info(

@@ -1,4 +1,4 @@
-"""Answers each request, exactly once. All of it runs on the loop's thread, but for the copies."""
+"""A handler for each request. All of it runs on the loop's thread, but for the copies."""
 
 import collections
 import functools
@@ -9,19 +9,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvshm.server.cache import Cache, Lease, entry_bytes
-from kvshm.server.clients import MAX_CLIENTS, Client, Held, Respond
 from kvshm.server.config import Config
 from kvshm.server.expected import Expected
 from kvshm.server.l1 import L1
-from kvshm.server.loop import Post, refusal
-from kvshm.server.sessions import Sessions
+from kvshm.server.loop import Post
+from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
 from kvshm.server.stats import Stats
+from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport import messages as m
-from kvshm.transport.plan import Direction, Pieces
+from kvshm.transport.connection import Side, granted_blocks
+from kvshm.transport.plan import Direction, Wait
 
 if TYPE_CHECKING:
     from kvshm.server.l2.tier import Tier
@@ -29,46 +31,42 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-Handler = Callable[[Client, Any, Respond], None]
-
-
 class Service:
-    def __init__(self, config: Config, key: Key, l1: L1, post: Post) -> None:
+    def __init__(
+        self,
+        config: Config,
+        key: Key,
+        l1: L1,
+        post: Post,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.cache = Cache(config.eviction_policy)
-        self._expected = Expected(self.cache, time.monotonic)
-        self.sessions = Sessions(key, config.gid, self.cache, l1, post)
-        self.stats = Stats(config, self.cache, l1, self.sessions.clients)
+        self.sessions = Sessions(key, config.gid, self.cache, l1, post, clock)
+        self.stats = Stats(config, self.cache, l1, self.sessions)
         self.l2: Tier | None = None
-        self._config, self._l1 = config, l1
+        self._config, self._l1, self._clock = config, l1, clock
+        self._expected = Expected(self.cache, clock)
         self._lease_numbers = itertools.count(1)
-        self._early_stores: collections.deque[tuple[int, m.Store, Respond]] = collections.deque()
-        self._handlers: dict[type, Handler] = {
-            m.Heartbeat: lambda client, body, respond: respond(m.Done()),
-            m.Probe: self.sessions.probe,
-            m.Lookup: self._look_up_when_due,
+        self._early_stores: collections.deque[tuple[m.Store, Resume]] = collections.deque()
+        self._handlers: dict[type, Callable[[int, Any], Task]] = {
+            m.Hello: self._hello,
+            m.Register: self.sessions.register,
+            m.Probe: self._probe,
+            m.Unregister: self.sessions.unregister,
+            m.Heartbeat: self._heartbeat,
+            m.Lookup: self._lookup,
             m.Announce: self._announce,
-            m.Store: self._store,
-            m.Retrieve: functools.partial(self._through_l2, self._retrieve),
+            m.Store: self._lend,
+            m.Retrieve: self._lend,
             m.Copy: self._copy,
             m.Commit: self._commit,
             m.Release: self._release,
+            m.Status: self._report,
+            m.Clear: self._clear,
         }
 
     def handle(self, session: int, body: m.Body, respond: Respond) -> None:
-        """Raises only before it has responded or arranged to."""
-        if handler := self._handlers.get(type(body)):
-            handler(self.sessions.active(session), body, respond)
-        elif isinstance(body, m.Register):
-            self.sessions.register(session, body, respond)
-        elif isinstance(body, m.Unregister):
-            self.sessions.unregister(session, respond)
-        elif isinstance(body, m.Status):
-            respond(m.Report(self.status()))
-        elif isinstance(body, m.Clear):
-            respond(m.Done(self.clear()))
-        else:
-            deadline_s = self._config.l2_deadline_s if self.l2 else 0.0
-            respond(m.Welcome(self._config.chunk_size, m.RELEASE, deadline_s))
+        advance(self._handlers[type(body)](session, body), respond)
 
     def status(self) -> dict[str, Any]:
         return self.stats.report() | (self.l2.status() if self.l2 else {})
@@ -79,142 +77,183 @@ class Service:
         return cleared
 
     def grow(self) -> None:
-        """Take in the slices that have become ready, and retry the stores that waited for them."""
+        """Take in the slices that have become ready, and resume the stores that waited for them."""
         arena = self.cache.index.arena
         if ready_bytes := self._l1.pool.ready_bytes - arena.size_bytes:
             arena.grow(ready_bytes)
-        for _ in range(len(self._early_stores)):
-            session, store, respond = self._early_stores.popleft()
-            try:
-                self.handle(session, store, respond)
-            except Exception as error:
-                respond(refusal(error))
+        while self._early_stores and not self._is_early(self._early_stores[0][0]):
+            self._early_stores.popleft()[1]()
         if self.l2:
             self.l2.tick()
 
     def tick(self) -> None:
+        self.sessions.dismiss_dead()
+        self._expected.tick()
         if self.l2:
             self.l2.tick()
-        self._expected.tick()
-        self.sessions.dismiss_dead()
 
     def stop(self) -> None:
         if self.l2:
-            self.l2.stop_reading()  # it would reuse space that a dismissed client still views
+            self.l2.stop_reading()
         self.sessions.dismiss_all()
 
-    def _through_l2(
-        self, handler: Handler, client: Client, body: m.Lookup | m.Retrieve, respond: Respond
-    ) -> None:
-        if not self.l2:
-            return handler(client, body, respond)
+    def _active(self, number: int) -> ServerSession:
+        session = self.sessions.find(number)
+        session.check()
+        return session
 
-        def answer() -> None:
-            try:
-                handler(self.sessions.active(client.session), body, respond)
-            except Exception as error:
-                respond(refusal(error))
+    def _hello(self, *_: object) -> Task:
+        deadline_s = self._config.l2_deadline_s if self.l2 else 0.0
+        yield m.Welcome(self._config.chunk_size, m.RELEASE, deadline_s, self._l1.capacity_bytes)
 
-        self.l2.before_reading(body.namespace, body.keys, answer)
+    def _report(self, *_: object) -> Task:
+        yield m.Report(self.status())
 
-    def _announce(self, client: Client, announce: m.Announce, respond: Respond) -> None:
+    def _clear(self, *_: object) -> Task:
+        yield m.Done(self.clear())
+
+    def _heartbeat(self, number: int, _: m.Heartbeat) -> Task:
+        self._active(number)
+        yield m.Done()
+
+    def _probe(self, number: int, _: m.Probe) -> Task:
+        session = self._active(number)
+        session.check_may_queue()
+        if not (echo := session.echo):
+            raise Error("the server has no part in this route's copies")
+        error = yield session.on_lane(Direction.LOAD, lambda: echo)
+        yield m.Refusal(str(error)) if error else m.Done()
+
+    def _announce(self, number: int, announce: m.Announce) -> Task:
+        self._active(number)
         self._expected.announce(announce.store)
-        respond(m.Done())
+        yield m.Done()
 
-    def _look_up_when_due(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
-        def answer() -> None:
-            try:
-                self._through_l2(self._lookup, client, lookup, respond)
-            except Exception as error:
-                respond(refusal(error))
-
-        self._expected.wait(lookup, answer)
-
-    def _lookup(self, client: Client, lookup: m.Lookup, respond: Respond) -> None:
+    def _lookup(self, number: int, lookup: m.Lookup) -> Task:
+        session = self._active(number)
+        if lookup.wait_s:
+            yield functools.partial(self._expected.wait, lookup)
+        if self.l2:
+            yield functools.partial(self.l2.before_reading, lookup.namespace, lookup.keys)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys)
-        respond(m.Done(chunks))
+        yield m.Done(chunks)
         if not lookup.repeated:
             asked, tokens = len(lookup.keys) // m.KEY_BYTES, lookup.namespace.chunk_tokens
-            self.stats.count_lookup(client, asked * tokens, chunks * tokens)
+            self.stats.count_lookup(session, asked * tokens, chunks * tokens)
 
-    def _store(self, client: Client, store: m.Store, respond: Respond) -> None:
-        client.check_fits(store.namespace)
-        if self._should_wait_for_pool(store):
-            return self._early_stores.append((client.session, store, respond))
-        lease, unfit = self.cache.reserve(store, client.rank)
-        number = self._hold(client, lease, store)
-        respond(m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless))
-        if unfit:
-            log.warning(
-                "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, client.label
-            )
-        elif not lease.entries:
-            reason = "the start of the prompt is missing" if lease.headless else "nothing new"
-            log.info("stored 0 tokens for %r: %s", client.label, reason)
+    def _lend(self, number: int, request: m.Store | m.Retrieve) -> Task:
+        yield (yield from self._grant(self._active(number), request))
 
-    def _should_wait_for_pool(self, store: m.Store) -> bool:
-        """Room that is about to come beats evicting."""
-        arena = self.cache.index.arena
-        if arena.size_bytes >= self._l1.capacity_bytes or len(self._early_stores) >= MAX_CLIENTS:
-            return False
-        offers = zip(store.namespace.groups, store.chunks, strict=False)
-        return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
-
-    def _retrieve(self, client: Client, retrieve: m.Retrieve, respond: Respond) -> None:
-        client.check_fits(retrieve.namespace)
-        chunks, lease = self.cache.find(retrieve, client.rank)
-        respond(m.Found(self._hold(client, lease), chunks, lease.extents))
-        if not lease.entries:
-            log.info("retrieved 0 tokens for %r: a miss", client.label)
-
-    def _hold(self, client: Client, lease: Lease, store: m.Store | None = None) -> int:
-        if not lease.entries:
-            return 0
-        number = next(self._lease_numbers)
-        client.held[number] = Held(lease, time.monotonic(), store)
-        return number
-
-    def _copy(self, client: Client, copy: m.Copy, respond: Respond) -> None:
-        held, end, pool = client.idle_lease(copy.lease), client.end, self._l1.pool
-        if not end or held.lease.direction is not copy.direction:
-            raise Error(f"the server has no {copy.direction} to copy for lease {copy.lease}")
+    def _copy(self, number: int, copy: m.Copy) -> Task:
+        session = self._active(number)
+        if not (session.route and (end := session.end)):
+            raise Error("the server has no part in this route's copies")
         if any(len(ids) % 8 for ids in copy.block_ids):
             raise Error("block ids must be 64-bit integers")
+        grant = yield from self._grant(session, copy.request, copy.whole)
+        held, is_alone = session.held.get(grant.lease), session.route.copier is Side.SERVER
+        if not (held and is_alone):
+            yield grant
+        if not held:
+            return
 
-        def work() -> None:
-            l1 = Pieces.from_extents(held.lease.extents, pool.address, pool.size_bytes)
-            end.copy(copy.direction, l1, [np.frombuffer(ids, "<i8") for ids in copy.block_ids])
+        def begin() -> Wait:
+            session.check()
+            offered = [np.frombuffer(ids, "<i8") for ids in copy.block_ids]
+            blocks = granted_blocks(copy.request, grant, offered) if is_alone else ()
+            return end.begin(lease.direction, grant.lease, lease.extents, blocks)
 
-        def finish(error: BaseException | None) -> None:
-            held.copying, held.copied = False, not error
-            respond(refusal(error) if error else m.Done())
-            if error:
-                log.warning("a %s for %r failed: %s", copy.direction, client.label, error)
-            if error or copy.direction is Direction.LOAD:
-                self.cache.release(client.held.pop(copy.lease).lease)
-                if not error:
-                    self.stats.count_transfer(client, held, held.lease.tokens)
+        held.use, lease = Use.COPYING, held.lease
+        error = yield session.on_lane(lease.direction, begin)
+        held.use = Use.COPIED
+        if error or (is_alone and not held.store):
+            self.cache.release(session.held.pop(grant.lease).lease)
+        if resume := held.after_copy:
+            held.after_copy = None
+            resume()
+        if error:
+            yield m.Refusal(str(error))
+            log.warning("a %s for %r failed: %s", lease.direction, session.label, error)
+            if not is_alone:  # the client's part would wait for ever
+                self.sessions.dismiss(session)
+        elif is_alone and held.store:
+            yield replace(grant, extents=b"")
+        elif is_alone:
+            yield replace(grant, lease=0, extents=b"")
+            self._count(session, held, lease.tokens)
 
-        self.sessions.run(client, copy.direction, work, finish)
-        held.copying = True
-
-    def _commit(self, client: Client, commit: m.Commit, respond: Respond) -> None:
-        held = client.idle_lease(commit.lease)
-        copied = held.copied or client.route == "mapped"
-        if not held.store or not copied:
+    def _commit(self, number: int, commit: m.Commit) -> Task:
+        session = self._active(number)
+        held = yield from _when_idle(session, commit.lease)
+        if not (held and held.store) or (session.end and held.use is not Use.COPIED):
             raise Error(f"lease {commit.lease} is not a store that has been copied")
-        chunks = self.cache.commit(client.held.pop(commit.lease).lease)
-        respond(m.Done(chunks))
-        self.stats.count_transfer(client, held, chunks * held.lease.chunk_tokens)
+        chunks = self.cache.commit(session.held.pop(commit.lease).lease)
+        yield m.Done(chunks)
+        self._count(session, held, chunks * held.lease.chunk_tokens)
         self._expected.committed(held.lease)
         if self.l2:
             self.l2.committed(held.store, held.lease)
 
-    def _release(self, client: Client, release: m.Release, respond: Respond) -> None:
-        if release.lease not in client.held:  # a failed copy has ended it already
-            return respond(m.Done())
-        held = client.idle_lease(release.lease)
-        self.cache.release(client.held.pop(release.lease).lease)
-        respond(m.Done())
-        if held.lease.direction is Direction.LOAD and release.used:
-            self.stats.count_transfer(client, held, held.lease.tokens)
+    def _release(self, number: int, release: m.Release) -> Task:
+        session = self.sessions.find(number)
+        if held := (yield from _when_idle(session, release.lease)):  # else its copy has failed
+            self.cache.release(session.held.pop(release.lease).lease)
+        yield m.Done()
+        if held and release.used and not held.store:
+            self._count(session, held, held.lease.tokens)
+
+    def _grant(
+        self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
+    ) -> Steps[m.Reserved | m.Found]:
+        if isinstance(request, m.Store):
+            return (yield from self._reserve(session, request))
+        if self.l2:
+            yield functools.partial(self.l2.before_reading, request.namespace, request.keys)
+        session.check_may_lease(request.namespace)
+        chunks, lease = self.cache.find(request, session.rank)
+        if not lease.entries or (whole and chunks * m.KEY_BYTES < len(request.keys)):
+            self.cache.release(lease)
+            log.info("retrieved 0 tokens for %r: a miss", session.label)
+            return m.Found(0, chunks, b"")
+        return m.Found(self._hold(session, lease), chunks, lease.extents)
+
+    def _reserve(self, session: ServerSession, store: m.Store) -> Steps[m.Reserved]:
+        # All in order, since a store may hang from the one before it.
+        early = self._early_stores
+        if (early or self._is_early(store)) and len(early) < MAX_SESSIONS:
+            yield lambda resume: early.append((store, resume))
+        session.check_may_lease(store.namespace)
+        lease, unfit = self.cache.reserve(store, session.rank)
+        if unfit:
+            log.warning(
+                "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, session.label
+            )
+        elif not lease.entries:
+            reason = "the start of the prompt is missing" if lease.headless else "nothing new"
+            log.info("stored 0 tokens for %r: %s", session.label, reason)
+        number = self._hold(session, lease, store) if lease.entries else 0
+        return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
+
+    def _is_early(self, store: m.Store) -> bool:
+        """Room that is about to come beats evicting."""
+        arena = self.cache.index.arena
+        if arena.size_bytes >= self._l1.capacity_bytes:
+            return False
+        offers = zip(store.namespace.groups, store.chunks, strict=False)
+        return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
+
+    def _hold(self, session: ServerSession, lease: Lease, store: m.Store | None = None) -> int:
+        session.held[number := next(self._lease_numbers)] = Held(lease, self._clock(), store)
+        return number
+
+    def _count(self, session: ServerSession, held: Held, tokens: int) -> None:
+        self.stats.count_transfer(session, held.lease, tokens, self._clock() - held.since)
+
+
+def _when_idle(session: ServerSession, number: int) -> Steps[Held | None]:
+    """A ring's client may have done its part before the server has."""
+    if (held := session.held.get(number)) and held.use is Use.COPYING:
+        if held.after_copy:
+            raise Error(f"lease {number} is being ended already")
+        yield functools.partial(setattr, held, "after_copy")
+    return session.held.get(number)

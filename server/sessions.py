@@ -1,134 +1,201 @@
-"""A session's life: registered, copying off the loop, drained, and only then forgotten."""
+"""What the server keeps for each client, and for how long. No I/O but what the lanes are given.
 
+    session:  OPENING -> ACTIVE -> DRAINING -> CLOSED -> forgotten
+    lease:    LENT, or COPYING -> COPIED
+
+A session drains when its client leaves or dies: the server's own copies end, and its route closes.
+What is LENT stays until the client releases it or has died, and its DMA has had time to land.
+"""
+
+import contextlib
+import enum
+import functools
 import logging
+import math
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass
 
-from kvshm.server.cache import Cache
-from kvshm.server.clients import MAX_CLIENTS, MAX_QUEUED, Client, Respond
+from kvshm.server.cache import Cache, Lease
 from kvshm.server.l1 import L1
-from kvshm.server.loop import Post, refusal, when_done
+from kvshm.server.loop import Post
+from kvshm.server.tasks import Pause, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport import messages as m
-from kvshm.transport.plan import Direction
+from kvshm.transport.connection import DMA_GRACE_S
+from kvshm.transport.lane import Job, Lane
+from kvshm.transport.plan import Direction, Wait
+from kvshm.transport.routes import ROUTES
+from kvshm.transport.routes.route import End, Home
 
 log = logging.getLogger(__name__)
 
+MAX_SESSIONS = 1024
+MAX_LEASES = 1024  # for each session
+MAX_WAITING = 32  # copies, and farewells, for each session
+
+State = enum.Enum("State", "OPENING ACTIVE DRAINING CLOSED")
+Use = enum.Enum("Use", "LENT COPYING COPIED")  # LENT: the client itself reads or writes it
+
+
+@dataclass(slots=True)
+class Held:
+    lease: Lease
+    since: float
+    store: m.Store | None
+    use: Use = Use.LENT
+    after_copy: Resume | None = None
+
+
+class ServerSession:
+    def __init__(self, number: int, register: m.Register, post: Post) -> None:
+        self.number, self.state = number, State.OPENING
+        self.label, self.engine, self.rank = register.label, register.engine, register.rank
+        self.route_name, self.block_bytes = register.route, register.block_bytes
+        self.route = ROUTES.get(register.route or "")
+        self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0
+        self.dead_since = math.inf
+        self.held: dict[int, Held] = {}
+        self.lookup_tokens = self.hit_tokens = 0
+        self.end: End | None = None
+        self.echo: Wait | None = None  # the server's part in the test copy
+        self.on_close = contextlib.ExitStack()
+        self.farewells: list[Resume] = []
+        self.jobs = 0
+        self._post = post
+        # A thread for each direction: a load never queues behind a store or a stopped peer.
+        copies_here = self.route and self.route.open_server
+        self.lanes = {direction: Lane(direction) for direction in Direction if copies_here}
+
+    def check(self) -> None:
+        if self.state is not State.ACTIVE:
+            raise Error("the server does not know this session; register again")
+
+    def check_may_lease(self, namespace: m.Namespace) -> None:
+        self.check()
+        expected = tuple(group.block_bytes[self.rank : self.rank + 1] for group in namespace.groups)
+        if not self.route or expected != tuple((size,) for size in self.block_bytes):
+            raise Error(
+                f"rank {self.rank} registered blocks of {self.block_bytes} bytes, which is not "
+                "the namespace's geometry; register the tensors that the namespace describes"
+            )
+        if len(self.held) >= MAX_LEASES:
+            raise Error(f"this client holds {MAX_LEASES} leases, the limit; close some views")
+        self.check_may_queue()
+
+    def check_may_queue(self) -> None:
+        if self.jobs >= MAX_WAITING:
+            raise Error(f"this client has {MAX_WAITING} copies waiting, the limit; let some finish")
+
+    def on_lane(self, direction: Direction, job: Job) -> Pause:
+        """The task is resumed with the job's error, or None."""
+
+        def ended(resume: Resume, error: Error | None) -> None:
+            self.jobs -= 1
+            resume(error)
+
+        def submit(resume: Resume) -> None:
+            self.jobs += 1
+            then = functools.partial(ended, resume)
+            self.lanes[direction].submit(job, lambda error: self._post(lambda: then(error)))
+
+        return submit
+
 
 class Sessions:
-    def __init__(self, key: Key, gid: int | None, cache: Cache, l1: L1, post: Post) -> None:
-        self.clients: dict[int, Client] = {}
-        self._key, self._gid, self._cache, self._l1, self._post = key, gid, cache, l1, post
+    def __init__(
+        self,
+        key: Key,
+        gid: int | None,
+        cache: Cache,
+        l1: L1,
+        post: Post,
+        clock: Callable[[], float],
+    ) -> None:
+        self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
+        self._post, self._clock = post, clock
+        self._all: dict[int, ServerSession] = {}
         self._stopping = False
 
-    def active(self, session: int) -> Client:
-        client = self.clients.get(session)
-        if not client or client.leaving:
-            raise Error("the server does not know this session; register again")
-        return client
+    def present(self) -> list[ServerSession]:
+        return [session for session in self._all.values() if session.state is not State.CLOSED]
 
-    def dismiss_dead(self) -> None:
-        for client in list(self.clients.values()):
-            if not self._key.is_alive(client.session):
-                self._dismiss(client)
+    def find(self, number: int) -> ServerSession:
+        if session := self._all.get(number):
+            return session
+        raise Error("the server does not know this session; register again")
+
+    def register(self, number: int, register: m.Register) -> Task:
+        if self._stopping:
+            raise Error("the server is shutting down; start it again")
+        if number == SERVER or number in self._all or not self._key.is_alive(number):
+            raise Error("a session registers once, and only while it holds its lock")
+        if len(self._all) >= MAX_SESSIONS:
+            raise Error(f"the server has {MAX_SESSIONS} clients, the limit; close some")
+        session = self._all[number] = ServerSession(number, register, self._post)
+        if session.lanes:
+            opening = functools.partial(self._open_route, session, register)
+            if error := (yield session.on_lane(Direction.LOAD, lambda: opening)):
+                self.dismiss(session)
+                raise Error(*error.args)
+        if session.state is State.OPENING:
+            session.state = State.ACTIVE
+        yield m.Done()
+        if session.route:
+            log.info("%r rank %d registered on %s", session.label, session.rank, register.route)
+
+    def unregister(self, number: int, _: m.Unregister) -> Task:
+        if session := self._all.get(number):
+            self.dismiss(session)
+            if len(session.farewells) >= MAX_WAITING:
+                raise Error("this session's copies have not ended yet; ask again")
+            if session.state is not State.CLOSED:
+                yield session.farewells.append
+        yield m.Done()
+
+    def dismiss(self, session: ServerSession) -> None:
+        if session.state in (State.OPENING, State.ACTIVE):
+            session.state = State.DRAINING
+            advance(self._drain(session), None)
 
     def dismiss_all(self) -> None:
         self._stopping = True
-        for client in list(self.clients.values()):
-            self._dismiss(client)
+        for session in self.present():
+            self.dismiss(session)
 
-    def register(self, session: int, register: m.Register, respond: Respond) -> None:
-        if self._stopping:
-            raise Error("the server is shutting down; start it again")
-        if session == SERVER or session in self.clients or not self._key.is_alive(session):
-            raise Error("a session registers once, and only while it holds its lock")
-        if len(self.clients) >= MAX_CLIENTS:
-            raise Error(f"the server has {MAX_CLIENTS} clients, the limit; close some")
-        client = Client(session, register)
-        if client.copies_here:
-            client.start_lanes()
-        self.clients[session] = client
+    def dismiss_dead(self) -> None:
+        for session in list(self._all.values()):
+            if not self._key.is_alive(session.number):
+                session.dead_since = min(session.dead_since, self._clock())
+                self.dismiss(session)
+            if session.state is State.CLOSED:
+                self._release_unused(session)
 
-        def finish(error: BaseException | None) -> None:
-            respond(refusal(error) if error else m.Done())
-            if error:
-                self._dismiss(client)
-            elif client.route:
-                log.info("%r rank %d registered on %s", client.label, client.rank, client.route)
-
-        if not client.copies_here:
-            finish(None)
-        else:
-            arguments = register, self._key.epoch, self._gid, self._l1
-            self.run(client, Direction.LOAD, lambda: client.open_route(*arguments), finish)
-
-    def probe(self, client: Client, body: m.Probe, respond: Respond) -> None:
-        if not client.end:
-            raise Error("the server has no part in this route's copies")
-        self.run(
-            client,
-            Direction.LOAD,
-            client.end.probe,
-            lambda e: respond(refusal(e) if e else m.Done()),
+    def _open_route(self, session: ServerSession, register: m.Register) -> None:
+        assert session.route and session.route.open_server
+        l1 = self._l1.pool, self._l1.start_pinning
+        home = Home(
+            self._key.epoch, session.number, self._gid, *l1, session.check, session.on_close
         )
+        session.end, session.echo = session.route.open_server(register, home)
 
-    def unregister(self, session: int, respond: Respond) -> None:
-        if not (client := self.clients.get(session)):
-            return respond(m.Done())
-        # Any answer would count as the acknowledgement, so one past the limit must go without.
-        if len(client.farewells) < MAX_QUEUED:
-            client.farewells.append(respond)
-        self._dismiss(client)
+    def _drain(self, session: ServerSession) -> Task:
+        if session.lanes:
+            yield session.on_lane(Direction.STORE, lambda: lambda: None)  # behind its copies
+            if error := (yield session.on_lane(Direction.LOAD, lambda: session.on_close.close)):
+                log.warning("closing the route of %r failed: %s", session.label, error)
+        # Which ends the threads. The end refers back to the session, and keeps the rings mapped.
+        session.state, session.lanes, session.end, session.echo = State.CLOSED, {}, None, None
+        self._release_unused(session)
+        while session.farewells:
+            session.farewells.pop()()
+        if session.route:
+            log.info("%r rank %d left", session.label, session.rank)
 
-    def _dismiss(self, client: Client) -> None:
-        if not client.leaving:
-            client.leaving = True
-            self._close_when_drained(client)
-
-    def _close_when_drained(self, client: Client) -> None:
-        if client.running_jobs:
-            return
-        while client.held:
-            self._cache.release(client.held.popitem()[1].lease)
-
-        def forget(closed: Future[None] | None) -> None:
-            if closed and (error := closed.exception()):
-                log.warning("closing the route of %r failed: %s", client.label, error)
-            del self.clients[client.session]
-            client.end = None  # it refers back to the client, and keeps the rings mapped
-            for respond in client.farewells:
-                respond(m.Done())
-            if client.route:
-                log.info("%r rank %d left", client.label, client.rank)
-
-        if client.copies_here:
-            when_done(
-                client.lanes[Direction.LOAD].submit(client.on_close.close), self._post, forget
-            )
-        else:
-            forget(None)
-        for lane in client.lanes.values():
-            lane.shutdown(wait=False)
-
-    def run(
-        self,
-        client: Client,
-        lane: Direction,
-        work: Callable[[], None],
-        finish: Callable[[BaseException | None], None],
-    ) -> None:
-        """Do `work` off the loop, then `finish` on it."""
-        if client.running_jobs >= MAX_QUEUED:
-            raise Error(f"this client has {MAX_QUEUED} copies waiting, the limit; let some finish")
-
-        def done(future: Future[None]) -> None:
-            try:
-                finish(future.exception())
-            finally:
-                client.running_jobs -= 1
-                if client.leaving:
-                    self._close_when_drained(client)
-
-        when_done(client.lanes[lane].submit(work), self._post, done)
-        client.running_jobs += 1
+    def _release_unused(self, session: ServerSession) -> None:
+        for number, held in list(session.held.items()):
+            grace_s = session.grace_s if held.store else 0
+            if held.use is not Use.LENT or self._clock() >= session.dead_since + grace_s:
+                self._cache.release(session.held.pop(number).lease)
+        if not session.held and session.dead_since < math.inf:
+            self._all.pop(session.number, None)

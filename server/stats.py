@@ -2,14 +2,13 @@
 
 import collections
 import logging
-import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kvshm.server.cache import Cache
-from kvshm.server.clients import Client, Held
+from kvshm.server.cache import Cache, Lease
 from kvshm.server.config import Config
 from kvshm.server.l1 import L1
+from kvshm.server.sessions import ServerSession, Sessions
 from kvshm.transport.messages import RELEASE
 from kvshm.transport.plan import Direction
 
@@ -24,28 +23,36 @@ class Traffic:
 
 
 class Stats:
-    def __init__(self, config: Config, cache: Cache, l1: L1, clients: dict[int, Client]) -> None:
-        self._config, self._cache, self._l1, self._clients = config, cache, l1, clients
+    def __init__(self, config: Config, cache: Cache, l1: L1, sessions: Sessions) -> None:
+        self._config, self._cache, self._l1, self._sessions = config, cache, l1, sessions
         self._lookup_tokens = 0
         self._hit_tokens = 0
         self._traffic: dict[tuple[str, str], Traffic] = collections.defaultdict(Traffic)
 
-    def count_lookup(self, client: Client, asked_tokens: int, hit_tokens: int) -> None:
+    def count_lookup(self, session: ServerSession, asked_tokens: int, hit_tokens: int) -> None:
         self._lookup_tokens += asked_tokens
         self._hit_tokens += hit_tokens
-        client.lookup_tokens += asked_tokens
-        client.hit_tokens += hit_tokens
+        session.lookup_tokens += asked_tokens
+        session.hit_tokens += hit_tokens
 
-    def count_transfer(self, client: Client, held: Held, tokens: int) -> None:
-        lease, seconds = held.lease, time.monotonic() - held.since
-        traffic = self._traffic[str(client.route), lease.direction.value]
+    def count_transfer(
+        self, session: ServerSession, lease: Lease, tokens: int, seconds: float
+    ) -> None:
+        traffic = self._traffic[str(session.route_name), lease.direction.value]
         traffic.count += 1
         traffic.bytes += lease.size_bytes
         traffic.seconds += seconds
         log.info(
             "%s %d tokens, %d bytes in %.2f ms for %r rank %d on %s",
             "stored" if lease.direction is Direction.STORE else "retrieved",
-            *(tokens, lease.size_bytes, seconds * 1000, client.label, client.rank, client.route),
+            *(
+                tokens,
+                lease.size_bytes,
+                seconds * 1000,
+                session.label,
+                session.rank,
+                session.route_name,
+            ),
         )
 
     def report(self) -> dict[str, Any]:
@@ -78,17 +85,17 @@ class Stats:
         # An engine's scheduler does the lookups for all of its workers.
         asked: collections.Counter[str] = collections.Counter()
         hit: collections.Counter[str] = collections.Counter()
-        for client in self._clients.values():
-            asked[client.engine] += client.lookup_tokens
-            hit[client.engine] += client.hit_tokens
+        for session in self._sessions.present():
+            asked[session.engine] += session.lookup_tokens
+            hit[session.engine] += session.hit_tokens
         return [
             {
-                "label": client.label,
-                "rank": client.rank,
-                "route": client.route,
-                "lookup_tokens": asked[client.engine],
-                "hit_tokens": hit[client.engine],
+                "label": session.label,
+                "rank": session.rank,
+                "route": session.route_name,
+                "lookup_tokens": asked[session.engine],
+                "hit_tokens": hit[session.engine],
             }
-            for client in self._clients.values()
-            if client.route
+            for session in self._sessions.present()
+            if session.route_name
         ]

@@ -1,11 +1,12 @@
 """A ring with one producer and one consumer.
 
-    4096
-    | slot 0 | slot 1 | slot 2 | slot 3 |
+    64       96      4096
+    | leases | ...   | slot 0 | slot 1 | slot 2 | slot 3 |
 
 Two POSIX semaphores count the free and the filled slots, and order memory between the two sides.
-Slots hold payload only. Both sides know a transfer's length from the control channel, and each
-transfer starts in a fresh slot, so nothing that a peer writes here is ever used as an offset.
+Both sides know a transfer's length from the control channel, and each transfer starts in a fresh
+slot, so nothing that a peer writes here is ever used as an offset. `leases` says whose bytes each
+slot holds, so that two sides that have fallen out of step find out.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ class Ring:
         self._mapping = Mapping(segment.HEADER_BYTES + PAYLOAD_BYTES, fd)
         self._mapping.fault_in(segment.HEADER_BYTES, PAYLOAD_BYTES)
         self.address = self._mapping.address + segment.HEADER_BYTES
+        self.leases = self._mapping.array[segment.FIELDS_OFFSET :][: 8 * SLOTS].data.cast("Q")
         self.free = posix_ipc.Semaphore(f"{name}-free")
         self.filled = posix_ipc.Semaphore(f"{name}-filled")
 

@@ -87,6 +87,8 @@ def open_checked(name: str, kind: Kind, epoch: int) -> tuple[int, int]:
             f"this user may not open the server's segment {name}; run both as one user, "
             "or start the server with --shm-group and a group of yours"
         ) from error
+    except OSError as error:
+        raise Error(f"cannot open the server's segment {name} ({error}); raise ulimit -n") from None
     try:
         return fd, check_header(os.pread(fd, _HEADER.size, 0), os.fstat(fd).st_size, kind, epoch)
     except Error as error:

@@ -1,21 +1,23 @@
-/* The host copier: copy(destinations, sources, sizes, max_threads).
+/* The host copier: start(helpers), job = submit(destinations, sources, sizes), wait(job).
  *
- * The first three are equally long arrays of int64. The caller has checked every range. */
+ * The three are equally long arrays of int64. The caller has checked every range. Helpers, which
+ * the whole process shares, take the jobs in order, and a thread that waits works on its own. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum {
     LINE_BYTES = 64,
-    MIN_STREAM_BYTES = 512, /* below this, the unaligned ends dominate */
-    SHARE_BYTES = 1 << 20,  /* what a thread claims at a time */
-    THREAD_BYTES = 4 << 20, /* the least that is worth starting one for */
-    MAX_THREADS = 16,
+    MIN_STREAM_BYTES = 512,  /* below this, the unaligned ends dominate */
+    SHARE_BYTES = 256 << 10, /* what a thread claims at a time */
+    SHARES_PER_OFFER = 4,
 };
 
 typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines);
@@ -103,100 +105,172 @@ static void offer_core(void) {
     if (lost_ns > LONG_NS) rest_until_ns = offered_ns + REST_FACTOR * lost_ns;
 }
 
-struct plan {
-    const int64_t *destinations, *sources, *sizes;
-    size_t count;
+struct job {
+    struct job *next;
     _Atomic int64_t claimed_bytes;
-    cpu_set_t cores; /* the caller's; empty if they are not known */
+    int64_t total_bytes;
+    int helpers;    /* at work on it */
+    int ended;
+    int64_t count;
+    int64_t plan[]; /* destinations, sources, sizes */
 };
 
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t job_came, helper_left;
+    struct job *jobs; /* those that may have shares left, oldest first */
+    int helpers;
+} crew;
+
+/* Also after a fork, which leaves the helpers behind. */
+static void reset_crew(void) {
+    pthread_mutex_init(&crew.lock, NULL);
+    pthread_cond_init(&crew.job_came, NULL);
+    pthread_cond_init(&crew.helper_left, NULL);
+    crew.jobs = NULL, crew.helpers = 0;
+}
+
 /* Threads claim shares of the byte stream, so one that is descheduled holds up only its share. */
-static void *work(void *argument) {
-    struct plan *plan = argument;
-    size_t piece = 0;
-    int64_t piece_start = 0;
-    while (piece < plan->count) {
-        int64_t at = atomic_fetch_add(&plan->claimed_bytes, SHARE_BYTES);
+static void work(struct job *job) {
+    const int64_t *destinations = job->plan, *sources = destinations + job->count;
+    const int64_t *sizes = sources + job->count;
+    int64_t piece = 0, piece_start = 0, at, shares = 0;
+    while ((at = atomic_fetch_add(&job->claimed_bytes, SHARE_BYTES)) < job->total_bytes) {
         int64_t share_end = at + SHARE_BYTES;
-        while (piece < plan->count && at < share_end) {
-            int64_t piece_end = piece_start + plan->sizes[piece];
+        while (piece < job->count && at < share_end) {
+            int64_t piece_end = piece_start + sizes[piece];
             if (at >= piece_end) {
                 piece++, piece_start = piece_end;
                 continue;
             }
             int64_t end = piece_end < share_end ? piece_end : share_end;
-            copy_piece((char *)(intptr_t)plan->destinations[piece] + (at - piece_start),
-                       (const char *)(intptr_t)plan->sources[piece] + (at - piece_start),
+            copy_piece((char *)(intptr_t)destinations[piece] + (at - piece_start),
+                       (const char *)(intptr_t)sources[piece] + (at - piece_start),
                        (size_t)(end - at));
             at = end;
         }
-        if (piece < plan->count) offer_core();
+        if (++shares % SHARES_PER_OFFER == 0) offer_core();
     }
     fence();
-    return NULL;
 }
 
-static void *help(void *argument) {
-    struct plan *plan = argument;
-    if (CPU_COUNT(&plan->cores)) sched_setaffinity(0, sizeof plan->cores, &plan->cores);
-    return work(plan);
+/* The link that points at a job, or else the last one. The lock is held. */
+static struct job **link_to(struct job *job) {
+    struct job **link = &crew.jobs;
+    while (*link && *link != job) link = &(*link)->next;
+    return link;
 }
 
-/* A new thread may be put on its parent's core, and left there for milliseconds. */
-static void start_elsewhere(pthread_attr_t *attributes, struct plan *plan) {
-    int own = sched_getcpu();
-    if (own < 0 || sched_getaffinity(0, sizeof plan->cores, &plan->cores)) return;
-    cpu_set_t others = plan->cores;
-    CPU_CLR(own, &others);
-    if (CPU_COUNT(&others)) pthread_attr_setaffinity_np(attributes, sizeof others, &others);
+static void unlist(struct job *job) {
+    struct job **link = link_to(job);
+    if (*link) *link = job->next;
 }
 
-static void run(struct plan *plan, int max_threads) {
-    int64_t total_bytes = 0;
-    for (size_t piece = 0; piece < plan->count; piece++) total_bytes += plan->sizes[piece];
-    int64_t wanted = total_bytes / THREAD_BYTES;
-    int threads = wanted < max_threads ? (int)wanted : max_threads;
-    pthread_t helpers[MAX_THREADS];
-    int started = 0;
-    pthread_attr_t attributes;
-    if (threads > 1 && pthread_attr_init(&attributes) == 0) {
-        start_elsewhere(&attributes, plan);
-        while (started + 1 < threads && started < MAX_THREADS &&
-               pthread_create(&helpers[started], &attributes, help, plan) == 0)
-            started++;
-        pthread_attr_destroy(&attributes);
+static void *help(void *unused) {
+    pthread_mutex_lock(&crew.lock);
+    for (;;) {
+        while (!crew.jobs) pthread_cond_wait(&crew.job_came, &crew.lock);
+        struct job *job = crew.jobs;
+        job->helpers++;
+        pthread_mutex_unlock(&crew.lock);
+        work(job);
+        pthread_mutex_lock(&crew.lock);
+        unlist(job);
+        if (!--job->helpers) pthread_cond_broadcast(&crew.helper_left);
     }
-    work(plan);
-    while (started) pthread_join(helpers[--started], NULL);
+    return unused;
 }
 
-static PyObject *copy(PyObject *module, PyObject *arguments) {
-    Py_buffer destinations, sources, sizes;
-    int max_threads;
+static int is_shared(const struct job *job) { return job->total_bytes > SHARE_BYTES; }
+
+static void finish(struct job *job) {
+    if (job->ended) return;
+    job->ended = 1;
+    if (!is_shared(job)) { /* sooner done than the GIL is had back */
+        work(job);
+        return;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    work(job);
+    pthread_mutex_lock(&crew.lock);
+    unlist(job);
+    while (job->helpers && crew.helpers) pthread_cond_wait(&crew.helper_left, &crew.lock);
+    pthread_mutex_unlock(&crew.lock);
+    Py_END_ALLOW_THREADS
+}
+
+static void discard(PyObject *capsule) {
+    struct job *job = PyCapsule_GetPointer(capsule, "job");
+    job->claimed_bytes = job->total_bytes; /* nobody waits, so the memory may be about to go */
+    finish(job);
+    free(job);
+}
+
+static PyObject *start(PyObject *module, PyObject *argument) {
+    long wanted = PyLong_AsLong(argument);
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*i", &destinations, &sources, &sizes, &max_threads))
-        return NULL;
-    int valid = destinations.len == sizes.len && sources.len == sizes.len &&
-                sizes.len % sizeof(int64_t) == 0;
-    if (valid) {
-        struct plan plan = {destinations.buf, sources.buf, sizes.buf,
-                            .count = sizes.len / sizeof(int64_t)};
-        Py_BEGIN_ALLOW_THREADS
-        run(&plan, max_threads);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&destinations);
-    PyBuffer_Release(&sources);
-    PyBuffer_Release(&sizes);
-    if (!valid) return PyErr_Format(PyExc_ValueError, "expected three int64 arrays of one length");
+    if (PyErr_Occurred()) return NULL;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); /* a signal is for a thread that can act on it */
+    pthread_t helper;
+    pthread_mutex_lock(&crew.lock);
+    while (crew.helpers < wanted && pthread_create(&helper, NULL, help, NULL) == 0)
+        pthread_detach(helper), crew.helpers++;
+    pthread_mutex_unlock(&crew.lock);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"copy", copy, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyObject *submit(PyObject *module, PyObject *arguments) {
+    Py_buffer columns[3];
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*", columns, columns + 1, columns + 2)) return NULL;
+    Py_ssize_t length = columns[0].len, count = length / sizeof(int64_t);
+    int valid = columns[1].len == length && columns[2].len == length && length % 8 == 0;
+    struct job *job = valid ? malloc(sizeof *job + 3 * length) : NULL;
+    if (job) *job = (struct job){.count = count};
+    for (int i = 0; i < 3; i++) {
+        if (job && count) memcpy(job->plan + i * count, columns[i].buf, length);
+        PyBuffer_Release(columns + i);
+    }
+    if (!valid) return PyErr_Format(PyExc_ValueError, "expected three int64 arrays of one length");
+    if (!job) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; i++) job->total_bytes += job->plan[2 * count + i];
+    PyObject *capsule = PyCapsule_New(job, "job", discard);
+    if (!capsule) return free(job), NULL;
+    if (is_shared(job)) {
+        pthread_mutex_lock(&crew.lock);
+        *link_to(NULL) = job;
+        pthread_mutex_unlock(&crew.lock);
+        pthread_cond_broadcast(&crew.job_came);
+    }
+    return capsule;
+}
+
+static PyObject *wait_for(PyObject *module, PyObject *capsule) {
+    struct job *job = PyCapsule_GetPointer(capsule, "job");
+    (void)module;
+    if (!job) return NULL;
+    finish(job);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"start", start, METH_O, NULL},
+                                {"submit", submit, METH_VARARGS, NULL},
+                                {"wait", wait_for, METH_O, NULL},
+                                {NULL, NULL, 0, NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_copier",
                                         .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__copier(void) {
+static void set_up(void) {
     stream_lines = choose_stream();
+    reset_crew();
+    pthread_atfork(NULL, NULL, reset_crew);
+}
+
+PyMODINIT_FUNC PyInit__copier(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
     return PyModuleDef_Init(&definition);
 }

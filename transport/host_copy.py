@@ -1,18 +1,19 @@
 """Run a plan on the CPU, through the C copier if it was built."""
 
 import ctypes
+import functools
 import os
 
-from kvshm.transport.plan import Plan
+from kvshm.transport.plan import Plan, Wait
 
 try:
-    from kvshm.transport._copier import copy as _native_copy
+    import kvshm.transport._copier as _native
 except ImportError:
-    _native_copy = None
+    _native = None
 
 FALLBACK_NOTICE = (
     None
-    if _native_copy
+    if _native
     else "the C copier is not built, so host copies take the slower fallback; "
     "install a C compiler and the Python headers, then reinstall kvshm"
 )
@@ -20,9 +21,18 @@ FALLBACK_NOTICE = (
 _THREADS = min(4, len(os.sched_getaffinity(0)))  # more only take memory bandwidth from inference
 
 
-def copy(plan: Plan) -> None:
-    if _native_copy:
-        _native_copy(*plan, _THREADS)
-    else:
-        for piece in zip(*(column.tolist() for column in plan), strict=True):
-            ctypes.memmove(*piece)
+def start_helpers() -> None:
+    """They stay for the life of the process. Without them, the thread that waits does it all."""
+    if _native:
+        _native.start(_THREADS - 1)
+
+
+def submit(plan: Plan) -> Wait:
+    if _native:
+        return functools.partial(_native.wait, _native.submit(*plan))
+    return functools.partial(_copy_plainly, plan)
+
+
+def _copy_plainly(plan: Plan) -> None:
+    for piece in zip(*(column.tolist() for column in plan), strict=True):
+        ctypes.memmove(*piece)

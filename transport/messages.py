@@ -4,10 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from kvshm.transport.plan import Direction
-
 RELEASE = "0.1.0"
-VERSION = 2  # of the protocol
+VERSION = 3  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_CHUNKS = 1 << 18  # in one request: a million tokens at a chunk size of 4
@@ -86,6 +84,7 @@ class Register(Message):
     rank: Count = 0
     block_bytes: Annotated[tuple[Count, ...], PerGroup] = ()
     cuda: CudaExport | None = None
+    runs_dma: bool = False  # into L1, where it may land even after the client's death
 
 
 class Probe(Message):
@@ -93,7 +92,10 @@ class Probe(Message):
 
 
 class Unregister(Message):
-    """Answered once the server has stopped copying for this session and let go of its memory."""
+    """Answered once the server has stopped copying for this session and let go of its memory.
+
+    The leases that the client itself reads or writes stay until it releases them or its lock goes.
+    """
 
 
 class Heartbeat(Message):
@@ -132,11 +134,11 @@ class Retrieve(Message):
 
 
 class Copy(Message):
-    """Have the server run its side of a lease's copy. A load's lease ends with it."""
+    """Lease as `request` would, and run the server's part of the copy."""
 
-    lease: Id
-    direction: Direction
-    block_ids: Annotated[list[bytes], PerGroup] = []  # int64; only cuda_ipc needs them
+    request: Store | Retrieve
+    block_ids: Annotated[list[bytes], PerGroup] = []  # int64; where the server reaches the blocks
+    whole: bool = False  # load all of the keys, or else nothing
 
 
 class Commit(Message):
@@ -165,6 +167,7 @@ class Welcome(Message):
     chunk_tokens: ChunkTokens
     release: Label
     l2_deadline_s: Annotated[float, Meta(ge=0, le=MAX_L2_DEADLINE_S)] = 0.0  # of a lookup
+    pool_bytes: Count = 0
 
 
 class Done(Message):
@@ -219,7 +222,7 @@ Answer = Welcome | Done | Reserved | Found | Report | Refusal
 
 
 class Request(Struct, array_like=True):
-    id: Id
+    id: Id  # with 0, only a refusal is sent back
     epoch: Id
     secret: Digest
     session: Id
@@ -227,6 +230,6 @@ class Request(Struct, array_like=True):
 
 
 class Reply(Struct, array_like=True):
-    id: Id  # 0 where the request could not be read
+    id: Id  # 0 also where the request could not be read
     epoch: Id
     body: Answer

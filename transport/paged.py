@@ -13,7 +13,12 @@ import numpy as np
 
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import MAX_REGIONS
-from kvshm.transport.plan import Ints, Pieces
+from kvshm.transport.plan import Direction, Ints, Pieces, Plan, Span, pair
+
+try:
+    from kvshm.transport._planner import plan as _native_plan
+except ImportError:
+    _native_plan = None
 
 
 class Strided(NamedTuple):
@@ -31,8 +36,7 @@ class Strided(NamedTuple):
         return sorted(dims, key=lambda d: -self.strides[d])
 
 
-@dataclass(frozen=True)
-class Regions:
+class Regions(NamedTuple):
     addresses: Ints
     block_strides: Ints
     lengths: Ints
@@ -74,12 +78,8 @@ class PagedMemory:
     def block_bytes(self) -> tuple[int, ...]:
         return tuple(group.block_bytes for group in self.groups)
 
-    @property
-    def first_address(self) -> int:
-        return next(int(group.addresses[0]) for group in self.groups if len(group.addresses))
-
     def check_block_ids(self, block_ids: Ints) -> None:
-        outside = block_ids[(block_ids < 0) | (block_ids >= self.num_blocks)]
+        outside = block_ids[block_ids.view(np.uint64) >= self.num_blocks]  # negative ones too
         if len(outside):
             raise Error(
                 f"block id {outside[0]} is out of range; "
@@ -96,6 +96,18 @@ class PagedMemory:
         if len(parts) == 1:
             return parts[0]
         return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def plan(
+        self, direction: Direction, block_ids: Sequence[Ints], extents: bytes, span: Span
+    ) -> Plan:
+        """Pair the blocks with extents of the span."""
+        if _native_plan and (
+            columns := _native_plan(self.groups, self.num_blocks, block_ids, extents, *span)
+        ):
+            blocks, host, sizes = np.frombuffer(columns, np.int64).reshape(3, -1)
+        else:  # the same by numpy, which also names the fault in whatever the C planner refuses
+            blocks, host, sizes = pair(self.pieces(block_ids), Pieces.from_extents(extents, span))
+        return Plan(blocks, host, sizes).toward(direction)
 
 
 def _merged(table: Ints) -> Ints:

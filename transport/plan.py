@@ -1,6 +1,7 @@
 """Copy plans: two lists of pieces that hold the same byte stream, paired up."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,14 @@ class Direction(enum.StrEnum):
     LOAD = "load"
 
 
+class Span(NamedTuple):
+    """Host memory that extents point into."""
+
+    address: int
+    size_bytes: int
+    slice_bytes: int = 0  # if it is pinned in slices, whose edges no copy may cross
+
+
 class Pieces(NamedTuple):
     """A byte stream that is scattered over memory. No piece is empty."""
 
@@ -27,11 +36,12 @@ class Pieces(NamedTuple):
         return cls(np.array([address], np.int64), np.array([size_bytes], np.int64))
 
     @classmethod
-    def from_extents(cls, extents: bytes, address: int, pool_bytes: int) -> "Pieces":
+    def from_extents(cls, extents: bytes, span: Span) -> "Pieces":
         if len(extents) % 16 == 0:
             offsets, sizes = np.frombuffer(extents, "<i8").reshape(-1, 2).T
-            if ((offsets >= 0) & (sizes > 0) & (sizes <= pool_bytes - offsets)).all():
-                return cls(offsets + address, sizes.copy())
+            if ((offsets >= 0) & (sizes > 0) & (sizes <= span.size_bytes - offsets)).all():
+                pieces = cls(offsets + span.address, sizes.copy())
+                return pieces.split(span.address, span.slice_bytes) if span.slice_bytes else pieces
         raise Error("the server named bytes outside L1; restart it")
 
     @property
@@ -57,6 +67,16 @@ class Plan(NamedTuple):
     def part(self, start: int, end: int) -> "Plan":
         return Plan(self.destinations[start:end], self.sources[start:end], self.sizes[start:end])
 
+    def toward(self, direction: Direction) -> "Plan":
+        """Given the plan of a load."""
+        if direction is Direction.LOAD:
+            return self
+        return Plan(self.sources, self.destinations, self.sizes)
+
+
+Wait = Callable[[], None]  # returns or raises only when its copy has ended
+Copier = Callable[[Plan], Wait]  # starts a plan, behind those that it has been given
+
 
 def pair(destination: Pieces, source: Pieces) -> Plan:
     """Cut the stream wherever either side does."""
@@ -65,8 +85,8 @@ def pair(destination: Pieces, source: Pieces) -> Plan:
     fine_ends, coarse_ends = fine.sizes.cumsum(), coarse.sizes.cumsum()
     if fine_ends[-1:].tolist() != coarse_ends[-1:].tolist():
         raise Error(
-            f"a copy of {source.size_bytes} bytes does not fit its {destination.size_bytes}-byte "
-            "destination; give one block id for each block of the chunks"
+            f"one side of a copy has {source.size_bytes} bytes and the other "
+            f"{destination.size_bytes}; give one block id for each block of the chunks"
         )
     # Searching for the few coarse ends among the many fine ones is the cheap way round.
     holder = fine_ends.searchsorted(coarse_ends)
@@ -85,9 +105,3 @@ def pair(destination: Pieces, source: Pieces) -> Plan:
     if swapped:
         return Plan(coarse_addresses, fine_addresses, sizes)
     return Plan(fine_addresses, coarse_addresses, sizes)
-
-
-def plan_transfer(direction: Direction, engine_side: Pieces, cache_side: Pieces) -> Plan:
-    if direction is Direction.STORE:
-        return pair(cache_side, engine_side)
-    return pair(engine_side, cache_side)

@@ -1,263 +1,237 @@
-"""A client's attachment to one epoch of the server.
+"""A client's attachment to one epoch of the server: the I/O that drives a `Connection`.
 
-There is one way to recover from anything uncertain: end the session. Once its last user has left,
-its lock goes, and the server then drops all that the session held, just as if the client had died.
+Its own thread reads the replies and keeps the time. Other threads feed the connection under its
+lock and send for themselves, which saves a hand-over. Once the connection is down the session's
+kernel lock goes, and the server drops all that the session held, just as if the client had died.
 """
 
 import contextlib
-import errno
+import functools
 import logging
-import math
 import os
-import socket
+import select
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from kvshm.shm_layout import key
-from kvshm.shm_layout.errors import Error
-from kvshm.transport import messages
+from kvshm.shm_layout.errors import Error, bare
+from kvshm.shm_layout.key import SERVER, Key
+from kvshm.transport import lane
 from kvshm.transport.address import Address
-from kvshm.transport.channel import Channel, no_socket
-from kvshm.transport.messages import Answer, Body, Refusal, Reply, Welcome
+from kvshm.transport.channel import A, Channel, expect, greet, silence
+from kvshm.transport.connection import SILENCE_S, Connection, State, Transfer, granted_blocks
+from kvshm.transport.messages import Body, Reply
+from kvshm.transport.plan import Direction, Wait
+
+if TYPE_CHECKING:
+    from kvshm.transport.routes.route import End, Route
 
 log = logging.getLogger(__name__)
 
-A = TypeVar("A", bound=Answer)
-
-TICK_S = 0.05
-HELLO_TIMEOUT_S = 2.0
+TICK_S = 0.1
 INHERITED = "this client belongs to the process that forked this one; connect again"
-_HELLOS = 10
-_REPEAT_TICKS = 10
-
-
-class Outage(Error):
-    """The server is not answering."""
-
-
-class Absent(Outage):
-    """No server runs at the address, which takes no time to find out again."""
-
-
-class Refused(Error):
-    """The server answered no. It is done with the request, and the session goes on."""
 
 
 class Session:
     def __init__(self, address: Address, timeout_s: float) -> None:
-        self.url = address.url
-        self.timeout_s = timeout_s
-        self.ended: Error | None = None
-        self.on_close = contextlib.ExitStack()
-        self._address = _find_listener(address)
-        self.epoch, self.welcome = self._greet()
-        self._key = key.Key.open(self.epoch)
-        self.id = self._key.hold()
+        self._listener, self.epoch, self.welcome = greet(address)
+        self.connection = Connection(address, self.epoch, self.welcome, timeout_s)
+        self.route: Route | None = None
+        self.route_end: End | None = None
+        self.over = threading.Event()  # it has ended, though it may still drain
+        self._left = threading.Event()
+        self._lanes: dict[Direction, lane.Lane] = {}
         self._pid = os.getpid()
-        self._idle_channels: list[Channel] = []
-        self._users = 1  # the session itself, until it ends
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        with self._lock, contextlib.ExitStack() as stack:
+            self._key = stack.enter_context(contextlib.closing(Key.open(self.epoch)))
+            self.id = self._key.hold()
+            self._channel = stack.enter_context(contextlib.closing(self.open_channel()))
+            self._wake = os.eventfd(0, os.EFD_CLOEXEC)
+            stack.callback(os.close, self._wake)
+            self.on_close = stack.enter_context(contextlib.ExitStack())
+            lane.start_thread("session", self._run)
+            self._resources = stack.pop_all()
 
-    def __enter__(self) -> "Session":
+    @property
+    def ended(self) -> Error | None:
+        return self.connection.ended
+
+    def take_route(self, route: "Route", end: "End | None") -> None:
+        if end:
+            self._lanes = {direction: lane.Lane(direction) for direction in Direction}
+        self.route, self.route_end, self.connection.copier = route, end, route.copier
+
+    def ask(self, body: Body, expected: type[A], timeout_s: float | None = None) -> Future[A]:
+        future, timeout_s = Future[A](), timeout_s or self.connection.timeout_s
+        self._request(self.connection.ask, body, expected, timeout_s, future)
+        return future
+
+    def call(self, body: Body, expected: type[A], timeout_s: float | None = None) -> A:
+        return self.ask(body, expected, timeout_s).result()
+
+    def submit(self, transfer: Transfer) -> None:
+        self._request(self.connection.submit, transfer)
+
+    def release(self, lease: int) -> None:
+        self._request(self.connection.release, lease)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
         """Keep the session's leases and mappings valid, even if it ends meanwhile."""
+        view = threading.Event()  # any object will do: it counts for as long as it lives
+        self._request(self.connection.views.add, view)
+        try:
+            yield
+        finally:
+            if os.getpid() == self._pid:
+                with self._lock:
+                    self.connection.views.discard(view)
+                    self._rouse_if(self.ended)
+
+    def end(self, reason: BaseException, patience_s: float = 0) -> None:
+        with self._lock:
+            self.connection.end(bare(reason), patience_s)
+            self._rouse_if(True)
+
+    def leave(self, reason: Error) -> None:
+        """End it, and wait a while: the caller may be about to free memory that the server maps."""
+        self.end(reason, SILENCE_S if self.connection.state is State.UP else 0)
+        self._left.wait(2 * SILENCE_S)
+
+    def check(self) -> None:
+        if self.ended:
+            raise bare(self.ended)
+
+    def look_for_server(self) -> None:
+        """Sooner than the next tick would."""
+        with self._lock:
+            if not self.ended and not self._key.is_alive(SERVER):
+                self.connection.on_death()
+                self._rouse_if(True)
+
+    def open_channel(self) -> Channel:
+        """A socket of the caller's own, in this session's name."""
+        return Channel(self._listener, self.epoch, self._key.secret, self.id)
+
+    def unpack(self, reply: Reply, expected: type[A]) -> A:
+        if reply.epoch != self.epoch:
+            raise self.connection.gone()
+        return expect(reply.body, expected)
+
+    def _request(self, event: Callable[..., None], *arguments: object) -> None:
+        """For the user's threads, which Ctrl-C can stop anywhere, so they do no more than send."""
         if os.getpid() != self._pid:
             raise Error(INHERITED)
         with self._lock:
             self.check()
-            self._users += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if os.getpid() != self._pid:  # forked inside a view: the sockets are the parent's
-            return
-        with self._lock:
-            self._users -= 1
-            if self._users:
-                return
-        while self._idle_channels:
-            self._idle_channels.pop().close()
-        self._key.close()
-        try:
-            self.on_close.close()
-        except Exception as error:
-            log.warning("kvshm: closing the route failed: %s", error)
-
-    def end(self, reason: Error) -> None:
-        with self._lock:
-            if self.ended:
-                return
-            self.ended = type(reason)(*reason.args)  # without the frames, which hold mappings
-        self.__exit__()
-
-    def leave(self, reason: Error, timeout_s: float) -> None:
-        """End the session, and wait a while for the server to let go of this client's memory."""
-        with contextlib.suppress(Error), self:
-            self.end(reason)  # first, so that nobody takes a lease that the farewell would drop
-            if self._users == 1:
-                self._insist(messages.Unregister(), timeout_s)
-
-    @property
-    def in_use(self) -> bool:
-        return self._users > (0 if self.ended else 1)
-
-    def check(self) -> None:
-        if self.ended:
-            raise type(self.ended)(*self.ended.args)
-
-    def server_is_alive(self) -> bool:
-        with self._lock:  # the last user closes the key
-            return self._users > 0 and self._key.is_alive(key.SERVER)
-
-    def check_server(self) -> None:
-        if not self.server_is_alive():
-            self.end(self._gone())
-        self.check()
-
-    def open_channel(self) -> Channel:
-        return Channel(self._address, self.epoch, self._key.secret, self.id)
-
-    def call(
-        self,
-        body: Body,
-        expected: type[A],
-        timeout_s: float | None = None,
-        meanwhile: Callable[[Callable[[], None]], None] | None = None,
-    ) -> A:
-        """One round trip. `meanwhile` runs after the send, and must report each idle tick."""
-        timeout_s = timeout_s or self.timeout_s
-        # Ticks, not the clock: time for which this process was stopped is not the server's fault.
-        ticks_left = timeout_s / TICK_S
-        reply: Reply | None = None
-
-        def listen(wait_s: float) -> None:
-            nonlocal reply, ticks_left
-            while reply is None and (received := channel.receive(wait_s)):
-                if received.id in (request_id, 0):
-                    reply = received
-            if reply is None:
-                self.check_server()
-                if (ticks_left := ticks_left - 1) <= 0:
-                    raise self.silence(timeout_s)
-
-        def idle() -> None:
-            if reply:  # for a whole tick, so the server has done all that it is going to
-                self.unpack(reply, expected)
-                raise Error("the server ended a copy early; restart it")
-            listen(0)
-
-        with self:
             try:
-                channel = self._idle_channels.pop()
-            except IndexError:
-                channel = self.open_channel()
-            try:
-                request_id = channel.send(body)
-                if meanwhile:
-                    meanwhile(idle)
-                while reply is None:
-                    listen(TICK_S)
-                return self.unpack(reply, expected)
-            except Refused as refusal:
-                if not meanwhile and not isinstance(body, messages.Release):
-                    raise
-                # A ring may be left with slots that nobody took, or a lease with no owner.
-                self.end(Error(*refusal.args))
-                raise Error(*refusal.args) from None
-            except BaseException as error:
-                self.end(error if isinstance(error, Error) else Error("a request was interrupted"))
+                event(*arguments)
+                self._send()
+                self._rouse_if(self._channel.has_reply())
+            except (
+                Exception
+            ) as error:  # the request may be out, so its future tells when it is over
+                self.end(error)
+            except BaseException:
+                self.end(Error("a call was interrupted"))
                 raise
-            finally:
-                self._idle_channels.append(channel)
 
-    def unpack(self, reply: Reply, expected: type[A]) -> A:
-        if reply.epoch != self.epoch:
-            raise self._gone()
-        return _expect(reply, expected)
+    def _rouse_if(self, reason: object) -> None:
+        if reason and self.connection.state is not State.DOWN:
+            os.eventfd_write(self._wake, 1)
 
-    def await_release(self, lease: int) -> bool:
-        """Wait, without limit, until the server will copy no more for a lease (True) or dies."""
-        # Not Unregister, which would also drop the leases of this client's open views.
-        return self._insist(messages.Release(lease), math.inf)
+    def _run(self) -> None:
+        poller, next_tick = select.poll(), time.monotonic() + TICK_S
+        poller.register(self._channel, select.POLLIN)
+        poller.register(self._wake, select.POLLIN)
+        while self.connection.state is not State.DOWN:
+            if (self._wake, select.POLLIN) in poller.poll(
+                max(0, next_tick - time.monotonic()) * 1e3
+            ):
+                os.eventfd_read(self._wake)
+            if is_tick := (now := time.monotonic()) >= next_tick:
+                next_tick = now + TICK_S
+            self._turn(TICK_S * is_tick)  # time for which this process was stopped does not count
+        self._close()
 
-    def silence(self, waited_s: float) -> Outage:
-        return Outage(
-            f"the server at {self.url} gave no answer for {waited_s:g} s; "
-            "resume it if it is stopped, or restart it"
-        )
+    def _turn(self, elapsed_s: float) -> None:
+        connection = self.connection
+        with self._lock:
+            self._pump()
+            if elapsed_s:
+                if not self._key.is_alive(SERVER):
+                    connection.on_death()
+                connection.on_tick(elapsed_s)
+                self._pump()
+            if connection.ended:
+                self.over.set()
+                connection.drain()
+                if connection.state is State.DRAINING and not connection.awaits_farewell:
+                    self._left.set()
+                self._rouse_if(self._pump())
 
-    def _insist(self, body: Body, timeout_s: float) -> bool:
-        """Repeat a request until it is granted (True), the server dies or the time is up."""
-        channel, ticks = None, 0
-        with contextlib.ExitStack() as stack:
-            while self.server_is_alive() and ticks * TICK_S < timeout_s:
-                try:
-                    channel = channel or stack.enter_context(
-                        contextlib.closing(self.open_channel())
-                    )
-                    if ticks % _REPEAT_TICKS == 0:
-                        channel.send(body)
-                    if reply := channel.receive(TICK_S):
-                        self.unpack(reply, messages.Done)
-                        return True
-                except Exception:  # not yet, a full queue, or a stranger on the port
-                    time.sleep(TICK_S)
-                ticks += 1
-        return False
+    def _pump(self) -> bool:
+        """Send, copy and read until nothing is left. Returns whether there was a reply."""
+        connection, heard = self.connection, False
+        try:
+            while True:
+                self._send()
+                if connection.to_copy:
+                    self._copy(connection.to_copy.popleft())
+                elif reply := self._channel.receive():
+                    connection.on_reply(reply)
+                    heard = True
+                else:
+                    break
+        except Exception as error:
+            connection.end(connection.ended or bare(error))
+        return heard
 
-    def _gone(self) -> Absent:
-        return Absent(f"the server at {self.url} has exited; {_start_advice(self._address)}")
+    def _send(self) -> None:
+        while self.connection.to_send:
+            self._channel.send(*self.connection.to_send.popleft())
 
-    def _greet(self) -> tuple[int, Welcome]:
-        with contextlib.closing(Channel(self._address)) as channel:
-            # Asked again and again: a server that exits takes a greeting with it.
-            for _ in range(_HELLOS):
-                channel.send(messages.Hello())
-                if reply := channel.receive(HELLO_TIMEOUT_S / _HELLOS):
-                    return reply.epoch, _expect(reply, Welcome)
-        raise _mute(_find_listener(self._address))
+    def _copy(self, transfer: Transfer) -> None:
+        assert self.route_end
+        job = functools.partial(_begin, self.route_end, transfer)
+        is_alone = len(self.connection.in_flight[transfer.direction]) == 1
+        if is_alone and transfer.size_bytes <= self.route_end.instant_bytes:
+            self.connection.on_copied(transfer, lane.end(lane.begin(job)))
+        else:
+            self._lanes[transfer.direction].submit(job, functools.partial(self._copied, transfer))
+
+    def _copied(self, transfer: Transfer, error: Error | None) -> None:
+        with self._lock:
+            self.connection.on_copied(transfer, error)
+            self._pump()
+            self._rouse_if(self.ended)
+
+    def _close(self) -> None:
+        self._lanes, self.route_end = {}, None
+        try:
+            self._resources.close()
+        except Exception as error:
+            log.warning("kvshm: closing the route failed: %s", str(error))
+        self._left.set()
+
+
+def _begin(end: "End", transfer: Transfer) -> Wait:
+    grant = transfer.grant
+    block_ids = granted_blocks(transfer.request, grant, transfer.block_ids)
+    return end.begin(transfer.direction, grant.lease, grant.extents, block_ids)
 
 
 def ask_once(address: Address, body: Body, expected: type[A], timeout_s: float = 3.0) -> A:
     """For the requests that need the secret but no registration."""
-    session = Session(address, timeout_s)
-    try:
-        return session.call(body, expected)
-    finally:
-        session.end(Error("the session is over"))
-
-
-def _expect(reply: Reply, expected: type[A]) -> A:
-    if isinstance(reply.body, expected):
-        return reply.body
-    if isinstance(reply.body, Refusal):
-        raise Refused(reply.body.reason)
-    raise Error(f"the server sent {type(reply.body).__name__} for {expected.__name__}; restart it")
-
-
-def _find_listener(address: Address) -> Address:
-    """ZMQ would wait in silence where a plain connection is refused at once."""
-    for candidate in address.resolve():
-        try:
-            socket.create_connection(candidate, HELLO_TIMEOUT_S).close()
-        except TimeoutError:  # a server that has been stopped for long has a full backlog
-            raise _mute(candidate) from None
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise no_socket(error.strerror) from None
-            continue
-        return candidate
-    raise Absent(f"no server at {address.url}; {_start_advice(address)}")
-
-
-def _mute(address: Address) -> Outage:
-    return Outage(
-        f"what listens at {address.url} does not answer as a kvshm server; if it is an "
-        "LMCache server or another program, stop it and run `kvshm server` there, and "
-        "if it is a stopped kvshm server, resume it"
-    )
-
-
-def _start_advice(address: Address) -> str:
-    return f"start one with `kvshm server --port {address.port} --l1-size-gb 4`"
+    listener, epoch, _ = greet(address)
+    with (
+        contextlib.closing(Key.open(epoch)) as key,
+        contextlib.closing(Channel(listener, epoch, key.secret)) as channel,
+    ):
+        channel.send(body)
+        if reply := channel.receive(timeout_s):
+            return expect(reply.body, expected)
+    raise silence(address, timeout_s)

@@ -11,7 +11,8 @@ from benchmarks.support.remote import ROOT, Process
 from kvshm.server.config import MIN_POOL_BYTES
 from kvshm.transport import messages
 from kvshm.transport.address import Address
-from kvshm.transport.session import Outage, ask_once
+from kvshm.transport.channel import Outage
+from kvshm.transport.session import ask_once
 
 GIB = 1 << 30
 LMCACHE_PYTHON = ROOT / ".venv-lmcache/bin/python"

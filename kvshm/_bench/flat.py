@@ -2,12 +2,15 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport import host_copy
+from kvshm.transport.plan import Pieces, pair
 
 # Less would copy more slowly, through the cache, and flatter every ratio.
 THREAD_BYTES = 256 << 20
@@ -22,18 +25,31 @@ class FlatCopy:
         self._helpers = ThreadPoolExecutor(max_threads)
 
     def bytes_per_s(self, threads: int) -> float:
+        def copy() -> None:
+            others = [self._helpers.submit(self._copy, row) for row in range(1, threads)]
+            self._copy(0)
+            for other in others:
+                other.result()
+
+        return self._timed(copy, threads)
+
+    def own_bytes_per_s(self) -> float:
+        """By kvshm's host copier, which may be the faster."""
+        host_copy.start_helpers()
+        ends = (Pieces.single(a.ctypes.data, a.nbytes) for a in (self._destinations, self._sources))
+        plan = pair(*ends)
+        return self._timed(lambda: host_copy.submit(plan)(), len(self._sources))
+
+    def _timed(self, copy: Callable[[], None], rows: int) -> float:
         # Marks throughout, since reading it all back would take longer than the copy.
-        marks = np.s_[:threads, ::512]
+        marks = np.s_[:rows, ::512]
         self._sources[marks] += 1
         start = time.perf_counter()
-        others = [self._helpers.submit(self._copy, row) for row in range(1, threads)]
-        self._copy(0)
-        for other in others:
-            other.result()
+        copy()
         seconds = time.perf_counter() - start
         if not np.array_equal(self._sources[marks], self._destinations[marks]):
             raise Error("the flat copy gave wrong bytes; test this machine's memory")
-        return self._sources[:threads].nbytes / seconds
+        return self._sources[:rows].nbytes / seconds
 
     def _copy(self, row: int) -> None:
         source, destination = self._sources[row], self._destinations[row]

@@ -17,7 +17,7 @@ from kvshm.connector.client import connect
 from kvshm.server.config import MIN_POOL_BYTES
 from kvshm.shm_layout.errors import Error
 
-_ROUTES = {"cpu": ("mapped", "ring"), "cuda": ("cuda_ipc", "ring")}
+_ROUTES = {"cpu": ("mapped", "ring"), "cuda": ("cuda_ipc", "mapped", "ring")}
 _POOL_PROMPTS = 2
 _WARM_ROUNDS = _POOL_PROMPTS  # by then each route has been through the pool
 

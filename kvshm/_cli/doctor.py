@@ -16,7 +16,7 @@ from kvshm.shm_layout.errors import Error
 from kvshm.transport import host_copy
 from kvshm.transport import messages as m
 from kvshm.transport.address import DEFAULT_URL, Address
-from kvshm.transport.session import Session
+from kvshm.transport.session import Session, ask_once
 
 if TYPE_CHECKING:
     from kvshm.transport.cuda.driver import Device
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 _SMALLEST_POOL_GB = 1 / 32
 _DOCKER_SHM_BYTES = 64 << 20
 _TEST_BYTES = 2 << 20
-_TIMEOUT_S = 3.0
 _ROUTE_TIMEOUT_S = 30.0  # the server may have to start a CUDA context
 
 
@@ -86,12 +85,11 @@ def _room(l1_size_gb: float | None) -> Iterator[Finding]:
 
 def _server(address: Address) -> Iterator[Finding]:
     try:
-        with _session(address, _TIMEOUT_S) as session:
-            status = session.call(m.Status(), m.Report).status
+        status = ask_once(address, m.Status(), m.Report).status
     except Error as error:
         yield Finding("FAIL", "server", str(error))
         return
-    release = session.welcome.release
+    release = status["release"]
     found = f"kvshm {release} at {address.url}, with {size(status['capacity_bytes'])} of L1"
     if release == m.RELEASE:
         yield Finding("ok", "server", found)
@@ -107,6 +105,7 @@ def _gpu(address: Address | None) -> Iterator[Finding]:
     from kvshm.shm_layout.mapping import Mapping
     from kvshm.transport.cuda.driver import call, device_at
     from kvshm.transport.cuda.pinning import Pinner
+    from kvshm.transport.plan import Span
 
     try:
         device = device_at(0)
@@ -119,55 +118,49 @@ def _gpu(address: Address | None) -> Iterator[Finding]:
     )
 
     pages = Mapping(_TEST_BYTES)
-    with contextlib.closing(Pinner(pages.address, _TEST_BYTES, "the test pages")) as pinner:
+    span = Span(pages.address, _TEST_BYTES, _TEST_BYTES)
+    with contextlib.closing(Pinner(span, "the test pages")) as pinner:
         pinner.pin(0, device)
     if pinner.failure:
         yield Finding("warn", "pinning", f"{pinner.failure}; free memory, or raise its limit")
     else:
         yield Finding("ok", "pinning", f"page-locked {size(_TEST_BYTES)}")
 
-    if address:
-        yield _round_trip(address, "cuda_ipc", device)
-        return
     try:
-        with serve(_SMALLEST_POOL_GB) as stand_by:
-            yield _round_trip(Address.parse(stand_by.url), "cuda_ipc", device)
+        with contextlib.ExitStack() as stack:
+            address = address or Address.parse(stack.enter_context(serve(_SMALLEST_POOL_GB)).url)
+            yield _round_trip(address, "cuda_ipc", device)
+            yield _round_trip(address, "mapped", device)
     except Error as error:
         yield Finding("warn", "cuda_ipc route", f"not tried, as no test server started: {error}")
 
 
 def _round_trip(address: Address, route: m.Route, device: "Device | None" = None) -> Finding:
     """Register as a worker would, which runs the route's test between the two processes."""
+    from kvshm.connector.attach import take_route
     from kvshm.shm_layout.mapping import Mapping
-    from kvshm.transport.cuda.driver import call
+    from kvshm.transport.cuda.probe import probe_memory
     from kvshm.transport.paged import PagedMemory, Regions, Strided
-    from kvshm.transport.routes.cuda_ipc import CudaIpcClient
-    from kvshm.transport.routes.mapped import MappedClient
-    from kvshm.transport.routes.ring import RingClient
+    from kvshm.transport.routes import ROUTES
 
-    def one_block(at: int) -> PagedMemory:
-        block = Strided(at, (1, _TEST_BYTES), (_TEST_BYTES, 1), item_bytes=1, storage=0)
-        return PagedMemory((Regions.of([block]),), num_blocks=1, on_gpu=device is not None)
-
-    register = m.Register("kvshm doctor", secrets.token_hex(8), block_bytes=(_TEST_BYTES,))
-    pages, subject = Mapping(_TEST_BYTES), f"{route} route"
+    chosen, pages = ROUTES[route], Mapping(_TEST_BYTES)
+    subject = f"{route} from a GPU" if device and not chosen.needs_gpu else f"{route} route"
     try:
-        with _session(address, _ROUTE_TIMEOUT_S) as session:
-            if device:
-                with device.current():
-                    memory = one_block(int(call("cuMemAlloc", _TEST_BYTES)))
-                CudaIpcClient(session, memory, register, device)
-            elif route == "ring":
-                RingClient(session, one_block(pages.address), register, None)
-            else:
-                MappedClient(session, one_block(pages.address), register)
-            session.call(m.Unregister(), m.Done)
+        start = probe_memory(device) if device else pages.address
+        block = Strided(start, (1, _TEST_BYTES), (_TEST_BYTES, 1), item_bytes=1, storage=0)
+        memory = PagedMemory((Regions.of([block]),), num_blocks=1, on_gpu=device is not None)
+        session = Session(address, _ROUTE_TIMEOUT_S)
+        try:
+            register = m.Register("kvshm doctor", secrets.token_hex(8))
+            take_route(session, chosen, register, memory, device)
+        finally:
+            session.leave(Error("the check is over"))
     except Error as error:
         if device:
-            return Finding("warn", subject, f"workers will take the slower ring: {error}")
+            return Finding("warn", subject, f"workers will take another route: {error}")
         return Finding("FAIL", subject, str(error))
-    passed = "L1 can be mapped" if route == "mapped" else "a test copy came back intact"
-    return Finding("ok", subject, passed)
+    copied = device or chosen.open_server
+    return Finding("ok", subject, "a test copy came back intact" if copied else "L1 can be mapped")
 
 
 def _vllm() -> Iterator[Finding]:
@@ -199,12 +192,3 @@ def _vllm() -> Iterator[Finding]:
             yield Finding("info", plugin.LMCACHE_NAME, f"LMCache holds this name; {remedy}")
     except Error as error:
         yield Finding("FAIL", plugin.LMCACHE_NAME, str(error))
-
-
-@contextlib.contextmanager
-def _session(address: Address, timeout_s: float) -> Iterator[Session]:
-    session = Session(address, timeout_s)
-    try:
-        yield session
-    finally:
-        session.end(Error("the check is over"))

@@ -8,7 +8,7 @@ from kvshm._bench.workload import PagedKV
 from kvshm._cli.bench import bench
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.plan import Direction
-from kvshm.transport.routes.mapped import MappedClient
+from kvshm.transport.routes.route import Direct
 from tests.support.servers import run_kvshm
 
 SMALL = {"layers": 2, "kv_heads": 1, "tokens": 512, "rounds": 2}
@@ -78,14 +78,15 @@ def test_a_refusal_is_one_line_without_a_traceback():
 def test_a_route_that_stops_copying_after_the_warm_up_is_noticed(
     small_flat_copy, monkeypatch, direction
 ):
-    real, calls = MappedClient.copy, []
+    real, calls = Direct.begin, []
 
     def copy(self, way, *arguments):
         calls.append(way)
         if way is not direction or calls.count(way) <= 2:
-            real(self, way, *arguments)
+            return real(self, way, *arguments)
+        return lambda: None
 
-    monkeypatch.setattr(MappedClient, "copy", copy)
+    monkeypatch.setattr(Direct, "begin", copy)
     with pytest.raises(Error, match="mapped returned wrong bytes"):
         bench(**SMALL)
 

@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -21,13 +22,14 @@ enum {
     INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500,
     ILLEGAL_ADDRESS = 700, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713,
 };
-enum { GPUS = 4, MAX_RANGES = 4096, MAX_PUSHES = 16, LEGACY_STREAM = 1, PER_THREAD_FLAG = 2 };
+enum { GPUS = 4, MAX_RANGES = 4096, MAX_PUSHES = 16, LEGACY_STREAM = 1, PER_THREAD_FLAG = 2, RELAXED_CAPTURE = 2 };
 
 static volatile struct { /* in step with Panel in stand_in.py */
-    int64_t copy_delay_us, hold_copies, lose_copies, skip_batches, allow_pageable;
+    int64_t copy_delay_us, hold_copies, lose_copies, skip_batches, pace_bytes_per_s, allow_pageable;
     int64_t fail_after, fail_times, fail_code;
     int64_t open_handles, registered_bytes, contexts, streams, events;
     int64_t batches, batched_copies, largest_batch, single_copies, queued_copies, misuses;
+    int64_t largest_registration, strict_registrations, context_pushes;
     char fail_call[48];
 } *panel;
 
@@ -47,12 +49,12 @@ typedef struct {
 typedef struct { Address to, from; size_t size; } Piece;
 typedef struct Work {
     struct Work *next;
-    int64_t delay_us;
+    int64_t delay_us, ends_at_ns;
     char *result; /* compute, which writes this to its one piece; NULL for a copy */
     size_t count;
     Piece pieces[];
 } Work;
-typedef struct { int gpu, error, started, destroyed; uint64_t queued, done; Work *first, *last; } Stream;
+typedef struct { int gpu, error, started, destroyed; uint64_t queued, done; int64_t busy_until_ns; Work *first, *last; } Stream;
 typedef struct { int gpu; Stream *stream; uint64_t position; } Event;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -132,7 +134,7 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
 int cuCtxPushCurrent(Context *context) {
     ENTER;
     if (context < contexts || context >= contexts + GPUS || pushes == MAX_PUSHES) return INVALID_CONTEXT;
-    return pushed[pushes++] = context, OK;
+    return panel->context_pushes++, pushed[pushes++] = context, OK;
 }
 
 int cuCtxPopCurrent(Context **context) { IN_CONTEXT; return *context = pushed[--pushes], OK; }
@@ -234,6 +236,8 @@ int cuMemHostRegister(void *bytes, size_t size, unsigned flags) {
             return panel->misuses++, ALREADY_REGISTERED;
     if (range_count == MAX_RANGES) return OUT_OF_MEMORY;
     ranges[range_count++] = (Range){HOST, base, size, bytes, GPU, 1, flags & 1, {0}};
+    if ((int64_t)size > panel->largest_registration) panel->largest_registration = size;
+    panel->strict_registrations += capture_mode != RELAXED_CAPTURE;
     return panel->registered_bytes += size, OK;
 }
 
@@ -256,6 +260,12 @@ static char *resolve(Address address, size_t size, int gpu) {
 
 /* Streams and events */
 
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
 static void nap(int64_t microseconds) {
     pthread_mutex_unlock(&lock);
     if (microseconds) usleep(microseconds);
@@ -264,6 +274,7 @@ static void nap(int64_t microseconds) {
 
 static void run(Stream *stream, Work *work) {
     nap(work->delay_us);
+    for (int64_t left_ns; (left_ns = work->ends_at_ns - now_ns()) > 0;) nap(left_ns / 1000 + 1);
     while (!work->result && panel->hold_copies) nap(1000);
     for (size_t i = work->count; i-- && !stream->error; nap(0)) {
         Piece piece = work->pieces[i];
@@ -356,6 +367,17 @@ static int copy(Address *to, Address *from, size_t *sizes, size_t count, size_t 
     return enqueue(stream, work);
 }
 
+/* A model of a bus: the batch moves nothing, and ends when its bytes would have had their turn. */
+static int pace(size_t *sizes, size_t count, Stream *stream) {
+    TRY(find_stream(&stream));
+    double bytes = 0;
+    while (count) bytes += sizes[--count];
+    if (stream->busy_until_ns < now_ns()) stream->busy_until_ns = now_ns();
+    Work *work = calloc(1, sizeof *work);
+    work->ends_at_ns = stream->busy_until_ns += bytes * 1e9 / panel->pace_bytes_per_s;
+    return enqueue(stream, work);
+}
+
 int cuMemcpyAsync(Address to, Address from, size_t size, Stream *stream) {
     IN_CONTEXT;
     size_t failed;
@@ -369,6 +391,7 @@ int cuMemcpyBatchAsync(Address *to, Address *from, size_t *sizes, size_t count, 
     if (attributes->source_order != 1 || attributes->flags > 1) return INVALID_VALUE;
     if ((int64_t)count > panel->largest_batch) panel->largest_batch = count;
     panel->batches++, panel->batched_copies += count;
+    if (panel->pace_bytes_per_s) return pace(sizes, count, stream);
     return panel->skip_batches ? OK : copy(to, from, sizes, count, failed, stream);
 }
 

@@ -15,6 +15,7 @@ _SETTINGS = (
     "hold_copies",  # queued copies wait while this is set
     "lose_copies",  # they succeed, and move nothing
     "skip_batches",  # the call returns at once, for timing its caller
+    "pace_bytes_per_s",  # batches move nothing, and take as long as at this rate
     "allow_pageable",  # as NVIDIA's driver does
     "fail_after",
     "fail_times",
@@ -32,6 +33,9 @@ _COUNTERS = (
     "single_copies",
     "queued_copies",
     "misuses",
+    "largest_registration",
+    "strict_registrations",  # made in a mode that would break another thread's graph capture
+    "context_pushes",
 )
 
 

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 import kvshm
 from kvshm.connector import tensors
 from kvshm.transport import messages as m
+from kvshm.transport.channel import Refused
 from kvshm.transport.cuda import ipc
-from kvshm.transport.session import Refused, Session
+from kvshm.transport.session import Session
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
 from tests.support.memory import tokens_of
@@ -77,11 +78,12 @@ def test_a_driver_error_in_mid_copy_fails_that_request_alone(route, server, copy
                 copying.fail(call, stand_in.ECC_UNCORRECTABLE, after)
                 with pytest.raises(kvshm.Error, match="failed with CUDA_ERROR_ECC_UNCORRECTABLE"):
                     operation(tokens, range(32)).result(WAIT_S)
-                assert (copying.queued_copies, copying.events) == (0, 0)
+                assert copying.queued_copies == 0
                 assert client.stats()["leased_chunks"] == 0
             assert (client.lookup(failing), client.lookup(cached)) == (0, 512)
             assert_round_trip(bystander, other, seed)
         assert_round_trip(client, kv, seed=51)
+    assert copying.events == 0
 
 
 @pytest.mark.stand_in
@@ -92,5 +94,6 @@ def test_a_store_whose_fence_fails_is_not_made(server, call):
         panel.fail(call, stand_in.ECC_UNCORRECTABLE)
         future = client.store(tokens_of(0, 512), range(32))  # which must not raise in the engine
         assert f"{call} failed with CUDA_ERROR_ECC_UNCORRECTABLE" in str(future.exception(WAIT_S))
-        assert (client.stats()["used_bytes"], panel.events) == (0, 0)
+        assert client.stats()["used_bytes"] == 0
         assert_round_trip(client, kv)
+    assert panel.events == 0

@@ -17,7 +17,8 @@ from tests.support.routes import GPU_ROUTES
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 
 ROUND_TRIP = """
-import sys, types
+import logging, sys, types
+logging.basicConfig(level="INFO")
 from tests.cuda.helpers import AUTO, assert_round_trip
 kv = AUTO.kv()
 with AUTO.client(types.SimpleNamespace(url=sys.argv[1]), kv) as client:
@@ -26,7 +27,7 @@ with AUTO.client(types.SimpleNamespace(url=sys.argv[1]), kv) as client:
 
 
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_memory_that_torch_maps_itself_takes_the_ring(server, allocator):
+def test_memory_that_torch_maps_itself_takes_mapped(server, allocator):
     result = subprocess.run(
         [sys.executable, "-c", ROUND_TRIP, server.url],
         cwd=Path(__file__).parents[2],
@@ -35,7 +36,7 @@ def test_memory_that_torch_maps_itself_takes_the_ring(server, allocator):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert "on ring (cuda_ipc failed: CUDA IPC cannot export this memory" in result.stderr
+    assert "on mapped (cuda_ipc failed: CUDA IPC cannot export this memory" in result.stderr
 
 
 @pytest.mark.parametrize("route", GPU_ROUTES)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvshm
-from kvshm.connector.link import SILENCE_S
+from kvshm.transport.connection import SILENCE_S
 from kvshm.transport.cuda import copier
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
@@ -88,7 +88,10 @@ def test_batches_are_bounded_and_leave_no_event_or_context_behind(route, server,
     with route.client(server, kv) as client:
         assert_round_trip(client, kv)
         assert copying.largest_batch == copier.BATCH_PIECES < 32 * 256
-        assert (copying.events, stand_in.panel().events) == (0, 0)
+        events = copying.events, stand_in.panel().events
+        assert_round_trip(client, kv, seed=1)
+        assert (copying.events, stand_in.panel().events) == events  # they are used again
+    assert (copying.events, stand_in.panel().events) == (0, 0)
     assert stand_in.library().stand_in_thread_state() == 0
     wait_until(lambda: (copying.streams, stand_in.panel().registered_bytes) == (0, 0))
 

@@ -58,7 +58,7 @@ def test_the_server_copies_in_batches_where_it_can(start_server, binding, versio
     panel = stand_in.panel(server.process.pid)
     assert (panel.batches > 0, panel.single_copies > 0) == (batched, not batched)
     if binding == "12.9":
-        assert str(OLD_BINDING) in Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert str(OLD_BINDING.resolve()) in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
 @pytest.mark.full
@@ -70,7 +70,7 @@ def test_a_worker_on_the_oldest_of_everything_keeps_its_bytes_and_its_order():
         *("tests/conformance/test_routes.py", "tests/cuda/test_ordering.py"),
         *("-k", "lie_elsewhere or store_waits"),
     )
-    assert "cuda-python 12.9" in output and "4 passed" in output
+    assert "cuda-python 12.9" in output and "6 passed" in output
 
 
 @pytest.mark.full

@@ -14,7 +14,8 @@ from kvshm import _cli
 from kvshm.shm_layout import key, segment
 from kvshm.transport import messages
 from kvshm.transport.address import Address
-from kvshm.transport.session import Session, ask_once
+from kvshm.transport.channel import greet
+from kvshm.transport.session import ask_once
 from tests.cuda import stand_in
 from tests.faults import traps
 from tests.support.servers import free_port, wait_until
@@ -113,10 +114,8 @@ class Server(Child):
         self.port = int(wait_until(listening, WAIT_S)[1])
         self.address = Address("127.0.0.1", self.port)
         self.url = self.address.url
-        session = Session(self.address, WAIT_S)
-        session.end(Exception("only the epoch was wanted"))
-        self.epoch = session.epoch
-        self._epochs.append(session.epoch)
+        _, self.epoch, _ = greet(self.address)
+        self._epochs.append(self.epoch)
 
     @property
     def log(self):

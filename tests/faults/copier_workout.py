@@ -10,7 +10,7 @@ import random
 import sys
 
 SIZES = [0, 1, 63, 64, 65, 511, 512, 513, 575, 576, 4096, 16_383, 16_384, 16_447, 65_537]
-SIZES += [(1 << 20) - 1, (1 << 20) + 1, 9 << 20]  # the last is enough for a second thread
+SIZES += [(1 << 20) - 1, (1 << 20) + 1, 9 << 20]
 
 
 def main(library, overrun=None):
@@ -26,7 +26,7 @@ def main(library, overrun=None):
         ctypes.memmove(blocks[-1], bytes(padding) + contents, padding + len(contents))
         return blocks[-1] + padding
 
-    for _ in range(150):
+    for turn in range(150):
         sizes = [
             chance.choice([*SIZES, chance.randrange(3000)]) for _ in range(chance.randrange(12))
         ]
@@ -34,7 +34,12 @@ def main(library, overrun=None):
         sources, targets = [place(c) for c in contents], [place(bytes(size)) for size in sizes]
         lengths = [size + bool(overrun) for size in sizes]
         columns = (array.array("q", column) for column in (targets, sources, lengths))
-        copier.copy(*columns, chance.choice([-1, 0, 1, 2, 4, 100]))
+        copier.start(turn // 40)
+        plan = list(columns)
+        halves = [[column[n::2] for column in plan] for n in (0, 1)]
+        copier.submit(*plan)  # dropped at once
+        for job in [copier.submit(*half) for half in halves][:: chance.choice([1, -1])]:
+            copier.wait(job)
         assert list(map(ctypes.string_at, targets, sizes)) == contents
         while blocks:
             libc.free(blocks.pop())

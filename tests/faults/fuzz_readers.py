@@ -17,7 +17,7 @@ def check(data):
     from kvshm.shm_layout import segment
     from kvshm.shm_layout.errors import Error
     from kvshm.transport import wire
-    from kvshm.transport.plan import Pieces
+    from kvshm.transport.plan import Pieces, Span
 
     with contextlib.suppress(Error):
         body = wire.decode_body(wire.decode_request(data))
@@ -30,7 +30,7 @@ def check(data):
         assert segment.check_header(data, file_bytes, segment.Kind.POOL, _EPOCH) == _POOL_BYTES
         assert data.startswith(_header())
     with contextlib.suppress(Error):
-        for start, size in zip(*Pieces.from_extents(data, 0, _POOL_BYTES), strict=True):
+        for start, size in zip(*Pieces.from_extents(data, Span(0, _POOL_BYTES)), strict=True):
             assert 0 <= int(start) < int(start) + int(size) <= _POOL_BYTES
 
 

@@ -67,7 +67,7 @@ GUARDED = [
     store(2),
     m.Announce(store(2)),
     m.Retrieve(NAMESPACE, keys(1), [0]),
-    m.Copy(1, "load"),
+    m.Copy(store(2)),
     m.Commit(1),
     m.Release(1),
     m.Status(),

@@ -10,8 +10,8 @@ import time
 import pytest
 
 import kvshm
-from kvshm.connector import attach, client
-from kvshm.connector.link import SILENCE_S
+from kvshm.connector import attach
+from kvshm.transport.connection import SILENCE_S
 from tests.faults import engine, traps
 from tests.faults.children import descriptors, mapped_segments, threads
 from tests.faults.engine import MAPPED, PROMPT_TOKENS, RING, Engine, method, tokens
@@ -135,7 +135,7 @@ def use_without_descriptors():
             while True:
                 stack.callback(os.close, os.dup(2))
         own = engine.own()
-        own.client._registration.link.peek().session.end(kvshm.Error("a planted fault"))
+        own.client._registration.link.peek().end(kvshm.Error("a planted fault"))
         deadline = time.monotonic() + 1
         while time.monotonic() < deadline:
             own.attempt(("lookup", 1), ("store", 2))  # only a kvshm.Error may come of it
@@ -151,29 +151,22 @@ def test_a_client_that_ran_out_of_descriptors_recovers(server, start_client):
 
 
 def test_a_registration_that_fails_unexpectedly_leaves_no_client(server, monkeypatch):
-    open_route = attach._open
+    open_route = attach.take_route
 
     def fail(*arguments):
         open_route(*arguments)
         raise MemoryError
 
-    monkeypatch.setattr(attach, "_open", fail)
-    with pytest.raises(MemoryError):
+    monkeypatch.setattr(attach, "take_route", fail)
+    with pytest.raises(kvshm.Error, match="MemoryError"):
         Engine(server.url, RING, width=64).register()
     wait_until(lambda: server.status()["clients"] == 0)
 
 
 def test_a_load_goes_ahead_of_queued_stores_and_no_copy_blocks_a_lookup(server, monkeypatch):
-    release = threading.Event()
     with Engine(server.url, width=64) as own:
         own.store(1)
-        copy = client.MappedClient.copy
-
-        def held(end, direction, *arguments):
-            assert direction == "load" or release.wait(engine.WAIT_S)
-            copy(end, direction, *arguments)
-
-        monkeypatch.setattr(client.MappedClient, "copy", held)
+        release = traps.hold_stores(monkeypatch)
         stores = [own.client.store(tokens(prompt), range(160)) for prompt in (2, 3)]
         assert own.lookup(1) == own.load(1) == PROMPT_TOKENS
         assert not any(store.done() for store in stores)

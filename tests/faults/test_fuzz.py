@@ -47,6 +47,7 @@ registrations = st.builds(
     counts,
     st.lists(sizes, max_size=2).map(tuple),
     st.none() | exports,
+    st.booleans(),
 )
 offers = st.lists(st.lists(counts, max_size=4), max_size=2)
 bodies = st.one_of(
@@ -56,7 +57,7 @@ bodies = st.one_of(
     st.builds(m.Lookup, namespaces, keys, st.booleans()),
     st.builds(m.Commit, counts),
     st.builds(m.Release, counts, st.booleans()),
-    st.builds(m.Copy, counts, st.sampled_from(["store", "load"]), blobs),
+    st.builds(m.Copy, small.map(raw.store), blobs, st.booleans()),
     st.sampled_from([m.Hello(), m.Probe(), m.Heartbeat(), m.Status(), m.Unregister()]),
     registrations,
 )

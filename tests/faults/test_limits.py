@@ -1,7 +1,6 @@
 """What is past a limit is refused, and other clients carry on."""
 
 import contextlib
-import threading
 import tracemalloc
 
 import numpy as np
@@ -12,13 +11,15 @@ from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
 import kvshm
-from kvshm.connector.transfers import MAX_QUEUED as MAX_QUEUED_TRANSFERS
-from kvshm.server.clients import MAX_CLIENTS, MAX_LEASES, MAX_QUEUED
+from kvshm.connector.transfers import MAX_QUEUED
+from kvshm.server.sessions import MAX_LEASES, MAX_SESSIONS, MAX_WAITING
 from kvshm.transport import messages as m
 from kvshm.transport import wire
+from kvshm.transport.connection import WINDOW
 from tests.faults import raw
 from tests.faults.engine import POOL_CHUNKS, PROMPT_TOKENS, WAIT_S, Engine, tokens
 from tests.faults.raw import NAMESPACE, REGISTER, Raw
+from tests.faults.traps import hold_stores
 from tests.support.routes import ROUTES
 from tests.support.servers import wait_until
 
@@ -61,7 +62,7 @@ def test_each_size_is_accepted_at_its_limit_and_refused_past_it(peer):
 
 
 def test_an_oversized_message_is_not_sent_and_would_only_cost_its_connection(peer):
-    body = m.Copy(1, "load", [bytes(m.MAX_MESSAGE_BYTES)])
+    body = m.Copy(raw.store(1), [bytes(m.MAX_MESSAGE_BYTES)])
     with pytest.raises(kvshm.Error, match="over the limit"):
         wire.encode_request(1, 1, b"", 1, body)
     with peer.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
@@ -81,19 +82,19 @@ def test_leases_are_limited(peer):
 
 
 def test_clients_are_limited(peer, server):
-    for _ in range(MAX_CLIENTS - 2):
+    for _ in range(MAX_SESSIONS - 2):
         peer.session = peer.key.hold()
         assert peer.ask(REGISTER) == m.Done()
-    with pytest.raises(kvshm.Error, match=f"{MAX_CLIENTS} clients, the limit"):
+    with pytest.raises(kvshm.Error, match=f"{MAX_SESSIONS} clients, the limit"):
         Engine(server.url, width=64).register()
 
 
 def test_a_clients_waiting_copies_are_limited(peer):
     peer.session = peer.key.hold()
     peer.ask(replace(REGISTER, route="ring"))
-    for _ in range(MAX_QUEUED):
+    for _ in range(MAX_WAITING):
         peer.send(m.Probe())  # each waits for a slot that never comes
-    assert f"{MAX_QUEUED} copies waiting" in peer.refusal(m.Probe())
+    assert f"{MAX_WAITING} copies waiting" in peer.refusal(m.Probe())
 
 
 def test_a_peer_that_reads_no_replies_holds_up_nobody(peer):
@@ -131,22 +132,17 @@ def test_vast_input_is_refused_or_ignored_before_it_is_expanded(server):
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
 
 
-def test_a_clients_queue_of_transfers_is_bounded(server):
-    with Engine(server.url, width=64) as own:
-        release, held = threading.Event(), threading.Event()
-        own.store(1)
-        server.pause()  # only until the callback is in place
+def test_a_clients_queue_of_transfers_is_bounded(server, monkeypatch):
+    release = hold_stores(monkeypatch)
+    with Engine(server.url, width=64) as own, contextlib.ExitStack() as stack:
+        stack.callback(release.set)
         first = own.client.store(tokens(2), range(160))
-        first.add_done_callback(lambda _: (held.set(), release.wait(WAIT_S)))
-        server.resume()
-        assert held.wait(WAIT_S)
-        with contextlib.ExitStack() as stack:
-            stack.callback(release.set)
-            queued = [own.client.store([], []) for _ in range(MAX_QUEUED_TRANSFERS)]
-            assert "are waiting" in str(own.client.store([], []).exception(0))
-            assert own.load(1) == PROMPT_TOKENS
-            assert all(future.cancel() for future in queued[1:])
-        assert queued[0].result(WAIT_S) == 0
+        queued = [own.client.store([], []) for _ in range(MAX_QUEUED - 1)]
+        assert "are waiting" in str(own.client.store([], []).exception(0))
+        assert own.load(1) == 0
+        assert all(future.cancel() for future in queued[WINDOW:])
+        release.set()
+        assert (first.result(WAIT_S), queued[0].result(WAIT_S)) == (PROMPT_TOKENS, 0)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -10,6 +10,7 @@ import pytest
 import kvshm
 from kvshm.connector import client, link
 from kvshm.shm_layout import segment
+from kvshm.transport.channel import Absent
 from tests.faults import engine
 from tests.faults.children import mapped_segments
 from tests.faults.engine import MAPPED, PROMPT_TOKENS, RING, WAIT_S, Engine, tokens
@@ -156,7 +157,7 @@ def test_a_server_of_another_chunk_size_still_serves_an_old_client(server):
 def test_a_refusal_that_lasts_is_reported_once_after_the_outage(warnings, monkeypatch):
     monkeypatch.setattr(link, "_RETRY_S", 0.001)
     monkeypatch.setattr(link, "_RETRY_AFTER_FAULT_S", 0.001)
-    absent, refused = link.Absent("absent"), kvshm.Error("another release")
+    absent, refused = Absent("absent"), kvshm.Error("another release")
     script = [absent, kvshm.Error("shutting down"), absent, *[refused] * 10, absent, refused]
 
     def attach():

@@ -17,6 +17,7 @@ SAMPLE = {
     "mapped-duplicate-Store",
     "ring-raise-Probe",
     "ring-raise-Copy_load",
+    "ring-drop-Copy_load",
     "ring-delay-Copy_store",
     "ring-duplicate-Copy_load",
     "cuda_ipc-drop-Copy_load",
@@ -57,7 +58,7 @@ def test_every_request_ends(server, start_client, route, fault, subject):
     outcomes = use_until_sprung(server, child, subject)
     if fault in ("delay", "duplicate") or (fault, subject) == ("drop", "Hello"):  # it is repeated
         assert outcomes[:4] == [None, PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS]
-    elif subject not in ("Heartbeat", "Unregister"):
+    elif traps.is_awaited(route, subject):
         assert any(isinstance(outcome, kvshm.Error) or outcome == 0 for outcome in outcomes)
 
     wait_until(lambda: server.status()["leased_chunks"] == 0)
@@ -89,3 +90,14 @@ def test_a_lost_load_leaves_an_open_view_its_lease(server, route, monkeypatch):
             engine.churn(other)
             assert engine.bytes_of(chunks) == before
     assert_pool_is_whole(server)
+
+
+def test_a_ring_never_gives_one_load_the_bytes_of_another_whose_answer_was_lost(server):
+    with Engine(server.url, RING, width=64) as own:
+        own.store(1)
+        own.store(2)
+        server.run(traps.arm, "answering", "Copy_load", "drop")
+        loads = [own.client.retrieve(engine.tokens(prompt), range(160)) for prompt in (1, 2)]
+        assert all("out of step" in str(load.exception(engine.WAIT_S)) for load in loads)
+        assert own.is_untouched()
+        own.recover(3)

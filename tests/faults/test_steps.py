@@ -3,7 +3,7 @@
 import pytest
 
 import kvshm
-from kvshm.connector.link import SILENCE_S
+from kvshm.transport.connection import SILENCE_S
 from tests.faults import traps
 from tests.faults.children import mapped_segments
 from tests.faults.engine import PROMPT_TOKENS, Engine, assert_pool_is_whole, churn, method
@@ -18,6 +18,7 @@ SAMPLE = {
         "ring-client-heard-Register",
         "ring-server-copying-load",
         "cuda_ipc-server-copying-store",
+        "gpu_mapped-client-copying-store",
     ],
     "stop_client": [
         "mapped-client-copying-load",
@@ -28,6 +29,7 @@ SAMPLE = {
         "mapped-server-got-Commit",
         "ring-server-copying-load",
         "gpu_ring-client-copying-store",
+        "gpu_mapped-client-copying-load",
         "cuda_ipc-server-copying-load",
     ],
     "stop_server": ["ring-server-copying-store", "cuda_ipc-server-got-Copy_load"],
@@ -97,7 +99,7 @@ def test_a_killed_server_ends_every_transfer(server, client, route, step):
 def test_a_stopped_server_is_given_up_but_keeps_what_it_may_write(server, client, route, step):
     server.pause()
     client.resume()
-    load_is_out = step.subject in ("Copy_load", "load") or step[1:] == ("heard", "Retrieve")
+    load_is_out = step.subject in ("Copy_load", "load") or step[1:] == ("heard", "Commit")
     if route.transport == "cuda_ipc" and load_is_out and step[1:] != ("heard", "Copy_load"):
         assert not client.finished(SILENCE_S + 1), "the server may still write the destination"
     elif step.subject in ("Register", "Probe"):

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from kvshm.server.service import Service
 from kvshm.transport import host_copy, messages
+from kvshm.transport.channel import Channel
+from kvshm.transport.connection import Connection
 from kvshm.transport.cuda.copier import CudaCopier
-from kvshm.transport.session import Session
+from kvshm.transport.routes.route import Direct
 
 DELAY_S = 1.0
 
@@ -31,10 +33,18 @@ class Step(NamedTuple):
 
 def requests_of(route):
     """In the order in which a client registers, stores, loads and leaves."""
-    if route.transport == "mapped":
-        return ["Register", "Store", "Commit", "Retrieve", "Release", "Unregister"]
-    names = "Register Probe Store Copy_store Commit Retrieve Copy_load Unregister"
-    return names.split()
+    transfers = {
+        "mapped": "Store Commit Retrieve Release",
+        "ring": "Probe Copy_store Commit Copy_load Release",
+        "cuda_ipc": "Probe Copy_store Commit Copy_load",
+    }
+    return ["Register", *transfers[route.transport].split(), "Unregister"]
+
+
+def is_awaited(route, request):
+    """Whether any call of the client's depends on its answer."""
+    one_way = (route.transport, request) == ("mapped", "Release")
+    return request not in ("Heartbeat", "Unregister") and not one_way
 
 
 def steps_of(route):
@@ -43,7 +53,7 @@ def steps_of(route):
         steps.append(Step("server", "got", request))
         if request.startswith("Copy"):
             steps.append(Step("server", "answering", request))
-        if request != "Unregister":
+        if is_awaited(route, request):
             steps.append(Step("client", "heard", request))
     copiers = {"mapped": ["client"], "ring": ["client", "server"], "cuda_ipc": ["server"]}
     for side in copiers[route.transport]:
@@ -59,6 +69,18 @@ def arm(moment, subject, action="stop"):
 
 def is_armed():
     return bool(_armed)
+
+
+def hold_stores(monkeypatch):
+    """In this process, the copy of a `mapped` store waits for the event that is returned."""
+    release, begin = threading.Event(), Direct.begin
+
+    def held(end, direction, *arguments):
+        assert direction == "load" or release.wait(60)
+        return begin(end, direction, *arguments)
+
+    monkeypatch.setattr(Direct, "begin", held)
+    return release
 
 
 def watch_server():
@@ -83,27 +105,29 @@ def watch_server():
 
 
 def watch_client():
-    call = Session.call
+    send, on_reply, subjects = Channel.send, Connection.on_reply, {}
 
-    def watched(session, body, *arguments, **options):
-        subject = _subject(body)
-        answer = call(session, body, *arguments, **options)
-        _spring("heard", subject)
-        return answer
+    def sending(channel, body, *arguments):
+        subjects[request_id := send(channel, body, *arguments)] = _subject(body)
+        return request_id
 
-    Session.call = watched
+    def hearing(connection, reply):
+        _spring("heard", subjects.pop(reply.id, None))
+        on_reply(connection, reply)
+
+    Channel.send, Connection.on_reply = sending, hearing
     _watch_copies()
 
 
 def _watch_copies():
     """Spring with a part of the bytes copied."""
-    native, submit = host_copy._native_copy, CudaCopier._submit
+    submit_on_host, submit = host_copy.submit, CudaCopier._submit
 
-    def on_host(destinations, sources, sizes, *options):
+    def on_host(plan):
         if ("copying", _direction) in _armed:
-            ctypes.memmove(int(destinations[0]), int(sources[0]), int(sizes[0]) // 2)
+            ctypes.memmove(int(plan.destinations[0]), int(plan.sources[0]), int(plan.sizes[0]) // 2)
             _spring("copying", _direction)
-        native(destinations, sources, sizes, *options)
+        return submit_on_host(plan)
 
     def on_device(copier, plan):
         if ("copying", _direction) in _armed:
@@ -111,13 +135,15 @@ def _watch_copies():
             _spring("copying", _direction)
         submit(copier, plan)
 
-    host_copy._native_copy, CudaCopier._submit = on_host, on_device
+    host_copy.submit, CudaCopier._submit = on_host, on_device
 
 
 def _subject(body):
     global _direction
-    _direction = {messages.Store: "store", messages.Retrieve: "load"}.get(type(body), _direction)
-    return f"Copy_{body.direction}" if isinstance(body, messages.Copy) else type(body).__name__
+    request = body.request if isinstance(body, messages.Copy) else body
+    ways = {messages.Store: "store", messages.Retrieve: "load"}
+    _direction = ways.get(type(request), _direction)
+    return type(body).__name__ if request is body else f"Copy_{_direction}"
 
 
 def _spring(moment, subject):

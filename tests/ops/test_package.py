@@ -13,7 +13,7 @@ import torch
 import kvshm
 from kvshm.shm_layout import segment
 from kvshm.transport.address import Address
-from kvshm.transport.session import Session
+from kvshm.transport.channel import greet
 from tests.support.servers import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -21,9 +21,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def segments_of(url):
     """Returns a function that lists what the server has in /dev/shm."""
-    session = Session(Address.parse(url), 30)
-    session.end(kvshm.Error("only the epoch was wanted"))
-    return lambda: list(segment.DIRECTORY.glob(segment.name_of(session.epoch, "*")))
+    _, epoch, _ = greet(Address.parse(url))
+    return lambda: list(segment.DIRECTORY.glob(segment.name_of(epoch, "*")))
 
 
 def test_every_public_name_resolves_and_no_other_does():

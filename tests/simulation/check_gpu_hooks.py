@@ -88,7 +88,7 @@ def test_only_a_named_cuda_ipc_refuses_sleep_mode():
 
 @pytest.mark.cuda
 @pytest.mark.stand_in
-@pytest.mark.parametrize(("vmm", "route"), [(False, "cuda_ipc"), (True, "ring")])
+@pytest.mark.parametrize(("vmm", "route"), [(False, "cuda_ipc"), (True, "mapped")])
 def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, route):
     config = configs.make_config(layout="BLHNC", settings={"kvshm.port": server.port})
     layers = {f"layers.{n}": configs.Layer(block_tokens=16, head_size=64) for n in range(4)}

@@ -1,29 +1,43 @@
-"""The server's real `Cache` over an array, with a seed in place of sockets, threads and time."""
+"""The product's own control plane, with a seed in place of its sockets, threads and time.
+
+Real here: the server's `Service`, sessions and cache, and the client's `Transfers`, `Link`,
+`Session` and `Connection`. Each message and each copy is one step, which the seed may put off.
+"""
 
 import collections
 import contextlib
+import functools
 import itertools
+import os
+import sys
+import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
-from kvshm.connector import engine, link, lookups, transfers
-from kvshm.connector.attach import Attachment
-from kvshm.connector.transfers import Transfer, Transfers
-from kvshm.connector.vllm import scheduler, worker
-from kvshm.server.cache import Cache
+from kvshm.connector import attach, engine, link, transfers
+from kvshm.server import sessions, tasks
+from kvshm.server.config import Config
+from kvshm.server.service import Service
+from kvshm.shm_layout import errors
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import host_copy
+from kvshm.shm_layout.key import SERVER
+from kvshm.transport import connection, host_copy, lane, session
 from kvshm.transport import messages as m
-from kvshm.transport.plan import Direction, Pieces, plan_transfer
+from kvshm.transport.channel import Absent, Outage
+from kvshm.transport.plan import Direction
+from kvshm.transport.routes import ROUTES
+from kvshm.transport.routes.route import Direct
 
 POISON = -1
+_EXPECTED_REFUSALS = "the copy failed", "does not know this session"
 
 
 class Host:
-    """One server, and every link and transfer thread of its clients."""
+    """One server, and every link and thread of its clients."""
 
     def __init__(self, rng, chunk_tokens, l1_bytes=1 << 16):
         self.rng, self.chunk_tokens, self.l1_bytes = rng, chunk_tokens, l1_bytes
@@ -32,28 +46,43 @@ class Host:
         self.copy_failure_rate = 0.0
         self.eviction_rate = 0.0  # between a lookup and its load
         self.lookup_delays_s = [0.0]
-        self.links, self.lanes, self.sessions = [], [], []
+        self.server_copies = rng.random() >= 0.3  # as on cuda_ipc, for engines that allow it
+        self.deadline_s = 1000.0  # of a transfer, before its size counts
+        self.links, self.lanes, self.sessions, self.threads = [], [], [], []
         self.seen = collections.Counter()
         self.check_commit = lambda store, rank, chunks, payload: None
+        self._numbers, self._faults = itertools.count(1), []
+        self._routes = {**ROUTES, "cuda_ipc": ROUTES["cuda_ipc"]._replace(open_server=self._open)}
         self.start()
 
     @contextlib.contextmanager
     def installed(self):
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep)
+        log = SimpleNamespace(error=lambda *a, **options: self._faults.append((a, options)))
+        patches = [
+            *((module, "time", clock) for module in _clock_readers()),
+            *((module, "log", log) for module in (errors, tasks)),
+            (sessions, "Lane", lambda name: Thread(self, self.server)),
+            (transfers, "Lane", lambda name: Thread(self)),
+            (sessions, "ROUTES", self._routes),
+            (engine, "Transfers", Transfers),
+            (engine, "Link", functools.partial(Link, self)),
+            (attach, "attach", self._attach),
+            (attach, "attach_for_lookups", self._attach),
+            (attach, "routes_for", functools.partial(self._routes_for, attach.routes_for)),
+            (connection, "DEADLINE_S", self.deadline_s),
+        ]
         with contextlib.ExitStack() as stack:
-            for module in lookups, scheduler, transfers, worker:
-                stack.enter_context(mock.patch.object(module, "time", clock))
-            stack.enter_context(mock.patch.object(engine, "Transfers", SteppedTransfers))
-            stack.enter_context(mock.patch.object(engine, "_link", self._link))
+            for patch in patches:
+                stack.enter_context(mock.patch.object(*patch))
             yield self
 
     def start(self):
-        self.cache, self.stalled_since = Cache(), None
-        self.cache.index.arena.grow(self.l1_bytes)
-        self.l1 = np.full(self.l1_bytes, POISON, np.int8)
+        self.server, self.stalled_since = Server(self, next(self._numbers)), None
+        self.cache, self.l1 = self.server.service.cache, self.server.l1
 
     def kill(self):
-        self.cache = self.stalled_since = None
+        self.server = self.cache = self.stalled_since = None
 
     def stall(self):
         if self.answers:
@@ -67,129 +96,223 @@ class Host:
         return self.cache is not None and self.stalled_since is None
 
     def pass_time(self, seconds):
+        for each in self.sessions:
+            each.check_server()
         self.now += seconds
+        for each in self.sessions.copy():
+            each.turn(seconds)
+        if self.answers:
+            self.server.service.tick()
         for each in self.links:
             each.watch()
-        for session in [s for s in self.sessions if s.ended and self.answers]:
-            if not any(lane.session is session for lane in self.lanes):
-                self.sessions.remove(session)
-                for lease, _ in session.held.values():
-                    session.cache.release(lease)
+        self.run_chores()
 
     def run_copies(self, chance=1.0):
-        """Let each transfer thread take as many steps as it wins in a row."""
-        for lane in self.lanes:
-            while lane.waiting and self.rng.random() < chance and lane.advance():
-                pass
+        """Let each socket and thread take as many steps as it wins in a row, and again."""
+        moved = True
+        while moved:
+            moved = False
+            for actor in [*self.sessions, *self.threads]:
+                while actor.has_work and self.rng.random() < chance and actor.advance():
+                    moved = True
+        self.run_chores()
+
+    def run_chores(self):
+        """All that threads do but copies."""
+        while any(thread.has_work and thread.advance(copies=False) for thread in self.threads):
+            pass
+        assert not self._faults, f"the product raised: {self._faults}"
 
     def _sleep(self, seconds):
         self.now += 5 * seconds
 
-    def _link(self, endpoint, opener, rank, quiet):
-        self.links.append(Link(self, rank))
-        return self.links[-1]
+    def _routes_for(self, real, transport, tensors):
+        real(transport, tensors)  # which refuses what is impossible
+        return [ROUTES["cuda_ipc"]] * self.server_copies + [ROUTES["mapped"]]
+
+    def _attach(self, address, timeout_s, register, tensors=None, routes=(None,)):
+        if not self.answers:
+            raise (Outage if self.cache else Absent)("the server is silent or gone")
+        new = Session(self, next(self._numbers), address, timeout_s, tensors)
+        new.register(register, routes[0])
+        return new
+
+    def _open(self, register, home):
+        (client,) = (each for each in self.sessions if each.id == home.session)
+        return End(client), None
 
 
-class Link:
-    def __init__(self, host, rank):
-        self.host, self.rank = host, rank
-        self.attachment, self.stalled = None, False
-        self._attach()
+class Server:
+    """One run of it."""
+
+    def __init__(self, host, epoch):
+        self.host, self.epoch = host, epoch
+        self.l1 = np.full(host.l1_bytes, POISON, np.int8)
+        self.pool = SimpleNamespace(address=self.l1.ctypes.data, ready_bytes=host.l1_bytes)
+        l1 = SimpleNamespace(pool=self.pool, capacity_bytes=host.l1_bytes, start_pinning=None)
+        config = Config(1, chunk_size=host.chunk_tokens)
+        self.service = Service(config, self, l1, lambda work: work(), lambda: host.now)
+        self.service.grow()
+
+    @property
+    def answers(self):
+        return self.host.server is self and self.host.answers
+
+    def is_alive(self, holder):
+        """As the key segment's locks would say."""
+        if holder == SERVER:
+            return self.host.server is self
+        return any(each.id == holder for each in self.host.sessions)
+
+    def handle(self, number, body, request_id, deliver):
+        host, request = self.host, body.request if isinstance(body, m.Copy) else body
+        index = self.service.cache.index
+        if (
+            isinstance(request, m.Retrieve)
+            and index.entries
+            and host.rng.random() < host.eviction_rate
+        ):
+            index.drop(host.rng.choice([*index.entries.values()]))
+        if isinstance(body, m.Commit):
+            self._check_commit(self.service.sessions.find(number), body.lease)
+
+        def respond(answer):
+            refused = isinstance(answer, m.Refusal)
+            if refused and not any(reason in answer.reason for reason in _EXPECTED_REFUSALS):
+                host._faults.append(f"the server refused {body}: {answer.reason}")
+            if isinstance(answer, m.Found):
+                host.seen["evictions before a load"] += answer.chunks * m.KEY_BYTES < len(
+                    request.keys
+                )
+            if request_id or refused:
+                deliver(m.Reply(request_id, self.epoch, answer))
+
+        self.service.handle(number, body, respond)
+
+    def _check_commit(self, peer, number):
+        if held := peer.held.get(number):
+            parts = [self.l1[at : at + size] for at, size in EXTENT.iter_unpack(held.lease.extents)]
+            payload = b"".join(part.tobytes() for part in parts)
+            self.host.check_commit(held.store, peer.rank, held.lease.chunks, payload)
+            self.host.seen["commits"] += 1
+
+
+class Transfers(transfers.Transfers):
+    def close(self):
+        self._link.close()
+
+
+class Link(link.Link):
+    def __init__(self, host, attach, heartbeat_interval_s, is_worker):
+        super().__init__(attach, heartbeat_interval_s)
+        self.host = host
+        self.lanes = {direction: Lane(self, direction) for direction in Direction if is_worker}
+        host.links.append(self)
+        host.lanes += self.lanes.values()
+
+    def connect_in_background(self, wait_s):
+        if isinstance(outcome := self._attempt(), Session):
+            outcome.link = self
+        self._answer(None, outcome)
 
     def watch(self):
-        host = self.host
-        if self.attachment and not self.attachment.session.ended:
-            silent_s = host.now - (host.stalled_since or host.now)
-            self.stalled = silent_s >= link.STALL_S
-            is_dead = self.attachment.session.cache is not host.cache
-            if silent_s >= link.SILENCE_S or (is_dead and host.rng.random() < 0.5):
-                self.attachment.session.end(Error("the server is gone or silent"))
-        elif host.rng.random() < 0.5:
-            self._attach()
-
-    def peek(self):
-        attachment = self.attachment
-        return None if not attachment or attachment.session.ended or self.stalled else attachment
-
-    def mark_used(self):
-        pass
+        is_down = isinstance(self._latest, Error) or self._latest.ended
+        if is_down and (self._waiters or self.host.rng.random() < 0.5):
+            self.connect_in_background(0)
 
     def close(self):
         self.host.links.remove(self)
-        if self.attachment:
-            self.attachment.session.end(Error("closed"))
-
-    def _attach(self):
-        if self.host.answers:
-            self.attachment, self.stalled = Attachment(Session(self.host, self.rank)), False
+        super().close()
 
 
-class Session:
-    def __init__(self, host, rank):
-        self.host, self.rank, self.cache, self.l1 = host, rank, host.cache, host.l1
-        self.welcome = m.Welcome(host.chunk_tokens, m.RELEASE)
-        self.ended, self.held = None, {}
-        self._numbers = itertools.count(1)
+class Lane:
+    """A test's handle on one worker's copies in one direction, whichever side runs them."""
+
+    def __init__(self, link, direction):
+        self.link, self.direction = link, direction
+        self.stuck = False
+
+    @property
+    def session(self):
+        """That of a transfer under way, if there is one."""
+        own = (each for each in self.link.host.sessions if each.link is self.link)
+        return next((each for each in own if each.connection.in_flight[self.direction]), None)
+
+
+class Session(session.Session):
+    """It is its own socket too."""
+
+    def __init__(self, host, number, address, timeout_s, tensors):
+        self.host, self.server, self.link, self.tensors = host, host.server, None, tensors
+        self.id, self.epoch, self._key, self._channel = number, host.server.epoch, host.server, self
+        self.welcome = m.Welcome(host.chunk_tokens, m.RELEASE, 0.0, 8 * host.l1_bytes)
+        self.connection = connection.Connection(address, self.epoch, self.welcome, timeout_s)
+        self.over, self._left, self._lock = threading.Event(), threading.Event(), threading.RLock()
+        self._pid = os.getpid()
+        self._requests, self._replies, self._arrived = (collections.deque() for _ in range(3))
         host.sessions.append(self)
 
-    def end(self, reason):
-        self.ended = self.ended or reason
+    def register(self, register, route):
+        if route:
+            sizes = self.tensors.memory.block_bytes
+            register = m.Register("", "", route.name, register.rank, sizes)
+            self.route, self.route_end, self.connection.copier = route, End(self), route.copier
+            self._lanes = {d: Thread(self.host) for d in Direction if not route.open_server}
+        self.server.handle(self.id, register, 0, None)
+        self.host.run_chores()
+
+    def check_server(self):
+        """As its thread does every tenth of a second, in the time that is about to pass."""
+        if not self.ended:
+            self.connection.used = True
+            self.connection.on_tick(0)
+            self._pump()
+
+    def turn(self, elapsed_s):
+        if self.server.answers and self.connection.state is connection.State.STALLED:
+            self.check_server()
+        self._turn(elapsed_s)
+        if self.connection.state is connection.State.DOWN:
+            self.host.sessions.remove(self)
+            self._lanes = {}
+
+    def leave(self, reason):
+        self.end(reason)
 
     def open_channel(self):
         return Channel(self)
 
-    def unpack(self, reply, expected):
-        return reply.body
+    @property
+    def has_work(self):
+        return bool(self._replies or (self._requests and self.server.answers))
 
-    def call(self, body):
-        if self.cache is not self.host.cache:
-            self.end(Error("the server has exited"))
-        if self.ended:
-            raise Error(*self.ended.args)
-        try:
-            return self._answer(body)
-        except Error as error:
-            raise AssertionError(f"the server refused a request: {error}") from error
+    def advance(self):
+        """One message arrives, at either end."""
+        if (
+            self._requests
+            and self.server.answers
+            and not (self._replies and self.host.rng.random() < 0.5)
+        ):
+            self.server.handle(self.id, *self._requests.popleft(), self._replies.append)
+        else:
+            self._arrived.append(self._replies.popleft())
+            self._turn(0)
+        return True
 
-    def copy(self, memory, direction, number, extents, block_ids):
-        """Runs even after the session has ended, as a stalled server's DMA would."""
-        l1 = Pieces.from_extents(extents, self.l1.ctypes.data, len(self.l1))
-        fails = self.host.rng.random() < self.host.copy_failure_rate
-        if not fails:
-            host_copy.copy(plan_transfer(direction, memory.pieces(block_ids), l1))
-        if fails or self.ended:
-            self.host.seen[f"failed {direction} copies"] += 1
-            raise Error("the copy failed")
-        if direction is Direction.LOAD:
-            self.call(m.Release(number, used=True))
+    def send(self, body, request_id):
+        if not isinstance(body, m.Heartbeat):
+            self._requests.append((body, request_id))
+        elif self.server.answers:  # at once, or the seed's delays would pass for a stall
+            self.server.handle(self.id, body, request_id, self._arrived.append)
 
-    def _answer(self, body):
-        if isinstance(body, m.Store):
-            lease, unfit = self.cache.reserve(body, self.rank)
-            number = self._hold(lease, body)
-            return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
-        if isinstance(body, m.Retrieve):
-            if self.cache.index.entries and self.host.rng.random() < self.host.eviction_rate:
-                self.cache.index.drop(self.host.rng.choice([*self.cache.index.entries.values()]))
-            chunks, lease = self.cache.find(body, self.rank)
-            self.host.seen["evictions before a load"] += chunks * m.KEY_BYTES < len(body.keys)
-            return m.Found(self._hold(lease, body), chunks, lease.extents)
-        lease, request = self.held.pop(body.lease, (None, None))
-        if isinstance(body, m.Commit):
-            parts = [self.l1[at : at + size] for at, size in EXTENT.iter_unpack(lease.extents)]
-            payload = b"".join(part.tobytes() for part in parts)
-            self.host.check_commit(request, self.rank, lease.chunks, payload)
-            self.host.seen["commits"] += 1
-            return m.Done(self.cache.commit(lease))
-        if lease:
-            self.cache.release(lease)
-        return m.Done()
+    def has_reply(self):
+        return bool(self._arrived)
 
-    def _hold(self, lease, request):
-        if not lease.entries:
-            return 0
-        self.held[number := next(self._numbers)] = lease, request
-        return number
+    def receive(self):
+        return self._arrived.popleft() if self._arrived else None
+
+    def _rouse_if(self, reason):
+        pass
 
 
 class Channel:
@@ -200,14 +323,14 @@ class Channel:
         self._replies = collections.deque()
         self._ids = itertools.count(1)
 
-    def send(self, lookup):
-        if isinstance(lookup, m.Announce):
-            self._replies.append((0, m.Reply(number := next(self._ids), 0, m.Done())))
-            return number
-        chunks = self._session.cache.lookup(lookup.namespace, lookup.keys)
-        due = self._host.now + self._host.rng.choice(self._host.lookup_delays_s)
-        self._replies.append((due, m.Reply(number := next(self._ids), 0, m.Done(chunks))))
-        self._host.seen["repeated lookups"] += lookup.repeated
+    def send(self, request):
+        host, number = self._host, next(self._ids)
+        due = host.now + host.rng.choice(host.lookup_delays_s)
+        host.seen["repeated lookups"] += getattr(request, "repeated", 0)
+        if self._session.server is host.server:
+            self._session.server.handle(
+                self._session.id, request, number, lambda reply: self._replies.append((due, reply))
+            )
         return number
 
     def receive(self, timeout_s):
@@ -219,100 +342,64 @@ class Channel:
         pass
 
 
-class _Paused(BaseException):
-    pass
+class End:
+    instant_bytes = 0
+
+    def __init__(self, client):
+        copiers = dict.fromkeys(Direction, lambda plan: plan)
+        self._client, self._direct = (
+            client,
+            Direct(client.tensors.memory, client.server.pool, copiers),
+        )
+
+    def begin(self, direction, *arguments):
+        return Copy(self._client.link.lanes[direction], self._direct.begin(direction, *arguments))
 
 
-class Lane:
-    """A transfer thread, and the link, session and route that the transfer's own code sees.
+class Copy:
+    def __init__(self, lane, plan):
+        self.lane, self._plan = lane, plan
 
-    Python cannot suspend a function, so each step runs the transfer again from its start: what
-    has happened is played back, one new request or copy takes place, and the next one pauses it.
-    """
-
-    def __init__(self, link, memory, direction):
-        self.link, self.memory, self.direction = link, memory, direction
-        self.waiting = collections.deque()
-        self.session = None
-        self.stuck = False  # in its next copy
-        self._outcomes = []
-
-    def advance(self):
-        """False if it is blocked."""
-        transfer = self.waiting[0]
-        self._position, self._may_act = 0, True
-        if transfer.running() or transfer.set_running_or_notify_cancel():
-            try:
-                transfer.set_result(transfer._work(transfer))
-            except _Paused as pause:
-                if not isinstance(pause.__context__, _Paused | Error | None):
-                    raise pause.__context__ from None  # a failed check, met by a clean-up handler
-                return not self._may_act
-            except Error as error:
-                transfer.set_exception(error)
-        self.waiting.popleft()
-        self.session, self._outcomes = None, []
-        return True
-
-    def get(self):
-        if not self.session:
-            if not self.link.attachment or self.link.attachment.session.ended:
-                raise Error("not connected")
-            self.session = self.link.attachment.session
-        return Attachment(self, "mapped", self)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
-
-    def call(self, body, expected):
-        blocked = self.link.host.stalled_since and not self.session.ended
-        return self._once(blocked, self.session.call, body)
-
-    def copy(self, *arguments):
-        blocked = self.stuck or self.link.host.stalled_since
-        return self._once(blocked, self.session.copy, self.memory, *arguments)
-
-    def _once(self, blocked, action, *arguments):
-        if self._position == len(self._outcomes):
-            if blocked or not self._may_act:
-                self._position = -1  # so that handlers on the way out do nothing either
-                raise _Paused
-            self._may_act = False
-            try:
-                self._outcomes.append(action(*arguments))
-            except Error as error:
-                self._outcomes.append(error)
-        if self._position < 0:
-            raise _Paused
-        outcome = self._outcomes[self._position]
-        self._position += 1
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
+    def __call__(self):
+        host = self.lane.link.host
+        if host.rng.random() < host.copy_failure_rate:
+            host.seen[f"failed {self.lane.direction} copies"] += 1
+            raise Error("the copy failed")
+        host_copy.submit(self._plan)()
 
 
-class SteppedTransfers(Transfers):
-    """The real stores and loads, on lanes in place of threads."""
+class Thread(lane.Lane):
+    """A client's, or one server's. A stalled server's copies run once it resumes, however late."""
 
-    def __init__(self, link, tensors, timeout_s):
-        self._own_link, self._timeout_s = link, timeout_s
-        self._lanes = {d: Lane(link, tensors.memory, d) for d in Direction}
-        link.host.lanes += self._lanes.values()
+    is_open = True
+
+    def __init__(self, host, server=None):
+        self._host, self._server, self._begun = host, server, collections.deque()
+
+    def submit(self, job, then):
+        if not self._begun:
+            self._host.threads.append(self)
+        self._begun.append((lane.begin(job), then))
 
     @property
-    def healthy(self):
-        return self._own_link.peek() is not None
+    def has_work(self):
+        return bool(self._begun) and (not self._server or self._server.answers)
 
-    def _submit(self, direction, work):
-        def on_lane(transfer):
-            self._link = self._lanes[direction]
-            return work(transfer)
+    def advance(self, copies=True):
+        begun, then = self._begun[0]
+        if isinstance(begun, Copy) and (begun.lane.stuck or not copies):
+            return False
+        self._begun.popleft()
+        if not self._begun:
+            self._host.threads.remove(self)
+        then(lane.end(begun))
+        return True
 
-        self._lanes[direction].waiting.append(transfer := Transfer(on_lane))
-        return transfer
 
-    def close(self):
-        self._own_link.close()
+def _clock_readers():
+    import kvshm.connector.vllm.connector  # noqa: F401
+
+    ours = (
+        each for name, each in sys.modules.copy().items() if name.startswith("kvshm.connector.")
+    )
+    return [each for each in ours if getattr(each, "time", None) is time]

@@ -26,6 +26,7 @@ class Route(NamedTuple):
 
 GPU_ROUTES = [
     pytest.param(Route("cuda_ipc", on_gpu=True), id="cuda_ipc", marks=pytest.mark.cuda),
+    pytest.param(Route("mapped", on_gpu=True), id="gpu_mapped", marks=pytest.mark.cuda),
     pytest.param(Route("ring", on_gpu=True), id="gpu_ring", marks=pytest.mark.cuda),
 ]
 ROUTES = [

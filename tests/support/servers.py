@@ -14,7 +14,8 @@ from pathlib import Path
 from kvshm.shm_layout import key, segment
 from kvshm.transport import messages
 from kvshm.transport.address import Address
-from kvshm.transport.session import Session, ask_once
+from kvshm.transport.channel import greet
+from kvshm.transport.session import ask_once
 
 KVSHM = [sys.executable, "-m", "kvshm"]
 SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
@@ -92,10 +93,8 @@ class ServerProcess:
         self.port = int(wait_until(listening, 60)[1])
         self.address = Address(self._host, self.port)
         self.url = self.address.url
-        session = Session(self.address, 10)
-        self.epoch = session.epoch
-        self._epochs.append(session.epoch)
-        session.end(Exception("only the epoch was wanted"))
+        _, self.epoch, _ = greet(self.address)
+        self._epochs.append(self.epoch)
 
     @property
     def log(self):

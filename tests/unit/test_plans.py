@@ -1,16 +1,23 @@
 """Descriptions, plans and both host copiers, against numpy and torch."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvshm import Error
 from kvshm.connector.tensors import describe
-from kvshm.transport import host_copy
-from kvshm.transport.plan import Pieces, Plan, pair
+from kvshm.transport import host_copy, paged
+from kvshm.transport.plan import Direction, Pieces, Plan, Span, pair
 from tests.support.memory import PagedKV
+
+SMALL_KVS = [
+    PagedKV(order=order, layers=2, blocks=6, heads=1, block_size=2, width=2)
+    for order in ("LBHNC", "BLHNC", "LHNBC")
+]
 
 
 def stream(addresses, sizes):
@@ -43,11 +50,11 @@ def test_a_split_keeps_the_stream_and_crosses_no_edge(pieces, origin, step):
 
 
 def test_streams_of_different_lengths_and_extents_outside_the_pool_are_refused():
-    with pytest.raises(Error, match="11 bytes does not fit"):
+    with pytest.raises(Error, match="has 11 bytes and the other 10"):
         pair(Pieces.single(0, 10), Pieces.single(0, 11))
     for extent in ([-1, 8], [0, 0], [96, 5], [2**63 - 1, 2**63 - 1], [0]):
         with pytest.raises(Error, match="outside L1"):
-            Pieces.from_extents(np.array(extent).tobytes(), 4096, 100)
+            Pieces.from_extents(np.array(extent).tobytes(), Span(4096, 100))
 
 
 @given(st.permutations(range(4)), st.lists(st.integers(1, 2), min_size=4, max_size=4), st.data())
@@ -68,6 +75,40 @@ def test_a_block_of_any_strided_tensor_is_exactly_its_own_bytes(order, steps, da
     assert stream(*pieces) == expected
 
 
+@st.composite
+def transfers(draw):
+    """Sound ones mostly, but with any one thing wrong now and then."""
+    kvs = draw(st.lists(st.sampled_from(SMALL_KVS), min_size=1, max_size=3))
+    memory = describe([[(tensor, 1) for tensor in kv.tensors] for kv in kvs], 6).memory
+    block_ids = [np.array(draw(st.lists(st.integers(0, 5), min_size=1)), np.int64) for _ in kvs]
+    size_bytes = sum(len(ids) * kv.block_bytes for ids, kv in zip(block_ids, kvs, strict=True))
+    extents = np.stack(draw(scattered(size_bytes)), axis=1)
+    if fault := draw(st.sampled_from([0, 0, 0, -1, 6, 1 << 62, -(1 << 63)])):
+        target = draw(st.sampled_from([extents.reshape(-1), *block_ids]))
+        target[draw(st.integers(0, len(target) - 1))] = fault
+    span = Span(1 << 40, 1000 + size_bytes, draw(st.sampled_from([0, 7, 64])))
+    return memory, (draw(st.sampled_from(Direction)), block_ids, extents.tobytes(), span)
+
+
+@settings(max_examples=300)
+@given(transfers())
+def test_the_c_planner_and_the_plain_one_agree(transfer):
+    memory, arguments = transfer
+
+    def outcome():
+        try:
+            return [column.tolist() for column in memory.plan(*arguments)]
+        except Error as error:
+            return str(error)
+
+    native = outcome()
+    _, block_ids, extents, span = arguments
+    refused = paged._native_plan(memory.groups, 6, block_ids, extents, *span) is None
+    assert refused == isinstance(native, str)
+    with mock.patch.object(paged, "_native_plan", None):
+        assert outcome() == native
+
+
 def test_adjacent_layers_and_blocks_merge():
     kv = PagedKV(order="BLHNC")
     memory = describe([[(tensor, 1) for tensor in kv.tensors]], kv.blocks).memory
@@ -79,7 +120,7 @@ def test_adjacent_layers_and_blocks_merge():
 @pytest.mark.parametrize("largest_bytes", [100, 5000, 3 << 20])
 def test_a_copier_writes_its_pieces_and_nothing_else(copier, largest_bytes, monkeypatch):
     if copier == "fallback":
-        monkeypatch.setattr(host_copy, "_native_copy", None)
+        monkeypatch.setattr(host_copy, "_native", None)
     else:
         assert host_copy.FALLBACK_NOTICE is None
     random = np.random.default_rng(largest_bytes)
@@ -91,5 +132,7 @@ def test_a_copier_writes_its_pieces_and_nothing_else(copier, largest_bytes, monk
     for start, origin, size in zip(starts, origins, sizes, strict=True):
         expected[start : start + size] = source[origin : origin + size]
     plan = Plan(starts + target.ctypes.data, origins + source.ctypes.data, sizes)
-    host_copy.copy(plan)
+    host_copy.start_helpers()
+    for wait in [host_copy.submit(plan.part(*span)) for span in ((0, 5), (5, 7), (7, None))]:
+        wait()
     assert np.array_equal(target, expected)

@@ -1,18 +1,21 @@
 """Run a plan by DMA, and wait for work that is already queued on a stream."""
 
+import contextlib
 import ctypes
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.cuda.driver import CudaError, Device, api, call, check
-from kvshm.transport.plan import Plan
+from kvshm.transport.plan import Copier, Direction, Plan, Wait
 
 COPY_VARIABLE = "KVSHM_CUDA_COPY"
-# The DMA of a batch starts only once the driver has read all of it, at about 1 µs a piece.
+# The DMA of a batch starts only once the driver has read all of it, at about 1 µs a piece. So
+# an idle stream gets a small batch first.
 FIRST_BATCH_PIECES, BATCH_PIECES = 16, 256
 
 _BATCH_REMEDY = f"if it recurs, set {COPY_VARIABLE}=loop"
@@ -37,49 +40,85 @@ _Batch = ctypes.CFUNCTYPE(
 )
 
 
-class Fence:
-    """Marks the work queued on a stream so far, for another thread to wait on, once."""
+class Events:
+    """Marks points in streams, with events that are used again and again."""
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self._device = device
-        flags = api().CUevent_flags
-        with device.current():
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._idle: list[Any] = []
+
+    def mark(self, stream: int) -> Wait:
+        """For the work queued so far. The context must be current. Wait once, on our own thread."""
+        try:
+            event = self._idle.pop()
+        except IndexError:
+            flags = api().CUevent_flags
             sleeping = int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
-            self._event = call("cuEventCreate", sleeping)
-            try:
-                call("cuEventRecord", self._event, api().CUstream(stream or _LEGACY_STREAM))
-            except CudaError:
-                api().cuEventDestroy(self._event)
-                raise
+            event = call("cuEventCreate", sleeping)
+        try:
+            call("cuEventRecord", event, api().CUstream(stream or _LEGACY_STREAM))
+        except CudaError:
+            self._idle.append(event)
+            raise
+        return functools.partial(self._wait, event)
 
-    def wait(self) -> None:
-        with self._device.current():
-            try:
-                call("cuEventSynchronize", self._event)
-            finally:
-                call("cuEventDestroy", self._event)
+    def close(self) -> None:
+        with self.device.current():
+            while self._idle:
+                call("cuEventDestroy", self._idle.pop())
+
+    def _wait(self, event: Any) -> None:
+        try:
+            self.device.adopt()
+            call("cuEventSynchronize", event)
+        finally:
+            self._idle.append(event)
 
 
 class CudaCopier:
-    """One stream, for one thread. No piece may cross the edge of a pinned range."""
+    """One stream, for one of our own threads. No piece may cross the edge of a pinned range."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._device, self._events = device, Events(device)
         self._batch = _find_batch_call() if copy_mode() == "batch" else None
+        self._in_flight = 0
+        self._failure = ""  # which counts for all the plans in flight: any may have been its cause
         with device.current():
             flags = int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._stream = call("cuStreamCreate", flags)
 
-    def copy(self, plan: Plan) -> None:
-        """Return, or raise, only when the copies have ended."""
+    def __call__(self, plan: Plan) -> Wait:
+        self._device.adopt()
+        if not self._in_flight:
+            self._failure = ""
+        try:
+            self._submit(plan)
+            ended = self._events.mark(int(self._stream))
+        except BaseException as error:
+            self._drain(error)
+            raise
+        self._in_flight += 1
+        return functools.partial(self._wait, ended)
+
+    def close(self) -> None:
         with self._device.current():
-            try:
-                self._submit(plan)
-                Fence(self._device, int(self._stream)).wait()
-            except BaseException:
-                # Earlier batches may still run, and the caller is about to free their memory.
-                api().cuStreamSynchronize(self._stream)
-                raise
+            self._events.close()
+            call("cuStreamDestroy", self._stream)
+
+    def _wait(self, ended: Wait) -> None:
+        self._in_flight -= 1
+        try:
+            ended()
+        except BaseException as error:
+            self._drain(error)
+            raise
+        if self._failure:
+            raise CudaError(self._failure)
+
+    def _drain(self, error: BaseException) -> None:
+        """Earlier batches may still run, and the caller is about to free their memory."""
+        self._failure = str(error) or repr(error)
+        api().cuStreamSynchronize(self._stream)
 
     def _submit(self, plan: Plan) -> None:
         if self._batch is None:
@@ -89,20 +128,18 @@ class CudaCopier:
         attributes = _Attributes(_SOURCE_IN_STREAM_ORDER, flags=_PREFER_OVERLAP_WITH_COMPUTE)
         first, failed = _SIZE(0), _SIZE(0)
         rest = (ctypes.byref(attributes), ctypes.byref(first), 1, ctypes.byref(failed))
-        columns, pieces = [np.ascontiguousarray(c, np.int64) for c in plan], len(plan.sizes)
-        destinations, sources, sizes = (column.ctypes.data for column in columns)
-        start, stream = 0, int(self._stream)
+        columns, pieces = np.array(plan, np.int64), len(plan.sizes)
+        address, stream = columns.ctypes.data, int(self._stream)
+        start, count = 0, BATCH_PIECES if self._in_flight else FIRST_BATCH_PIECES
         while start < pieces:
-            # All earlier batches and one more of the first size: twice the last batch.
-            count = min(start + FIRST_BATCH_PIECES, BATCH_PIECES, pieces - start)
-            skip = 8 * start
-            arrays = destinations + skip, sources + skip, sizes + skip
-            check("cuMemcpyBatchAsync", self._batch(*arrays, count, *rest, stream), _BATCH_REMEDY)
-            start += count
+            at = address + 8 * start
+            batch = at, at + 8 * pieces, at + 16 * pieces, min(count, pieces - start)
+            check("cuMemcpyBatchAsync", self._batch(*batch, *rest, stream), _BATCH_REMEDY)
+            start, count = start + count, min(2 * count, BATCH_PIECES)
 
-    def close(self) -> None:
-        with self._device.current():
-            call("cuStreamDestroy", self._stream)
+
+def open_copiers(device: Device, on_close: contextlib.ExitStack) -> dict[Direction, Copier]:
+    return {d: on_close.enter_context(contextlib.closing(CudaCopier(device))) for d in Direction}
 
 
 def copy_mode() -> str:

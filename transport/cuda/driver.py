@@ -66,14 +66,34 @@ class Device:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Make the context current, and leave the thread as it was found."""
-        with _relaxed_capture():
+        if (before := _thread.device) is self:
+            yield
+            return
+        mode = _relax_capture()
+        try:
             call("cuCtxPushCurrent", self._context)
             try:
+                _thread.device = self
                 yield
             finally:
+                _thread.device = before
                 call("cuCtxPopCurrent")
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def adopt(self) -> None:
+        """Make the context current for good, on a thread of kvshm's own."""
+        if _thread.device is not self:
+            _relax_capture()
+            call("cuCtxPushCurrent", self._context)
+            _thread.device = self
 
 
+class _Thread(threading.local):
+    device: Device | None = None
+
+
+_thread = _Thread()
 _devices: dict[int, Device] = {}
 _devices_lock = threading.Lock()
 
@@ -101,12 +121,7 @@ def _uuid(ordinal: int) -> bytes:
     return struct_bytes(call(name, call("cuDeviceGet", ordinal)), 16)
 
 
-@contextlib.contextmanager
-def _relaxed_capture() -> Iterator[None]:
+def _relax_capture() -> Any:
     """Without this, a call here could break a graph that another thread is capturing."""
     relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = call("cuThreadExchangeStreamCaptureMode", relaxed)
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", before)
+    return call("cuThreadExchangeStreamCaptureMode", relaxed)

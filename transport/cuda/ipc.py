@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import ctypes
-import functools
 import threading
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.cuda.driver import CudaError, Device, api, call, check, struct_bytes
+from kvshm.transport.cuda.probe import probe_memory
 from kvshm.transport.messages import MAX_REGIONS, Allocation, CudaExport
 from kvshm.transport.paged import PagedMemory, Regions
 
@@ -29,21 +29,15 @@ def export_allocation(address: int) -> tuple[int, Allocation]:
     status, exportable = api().cuPointerGetAttribute(capable, address)
     if status == api().CUresult.CUDA_ERROR_INVALID_VALUE or not (status or exportable):
         raise CudaError(
-            "CUDA IPC cannot export this memory, which is mapped through VMM; for the faster route "
-            "pass vLLM 0.35 --no-enable-extensible-kv-cache, and turn off sleep mode and "
-            "PyTorch's expandable_segments and cudaMallocAsync"
+            "CUDA IPC cannot export this memory, which is mapped through VMM; take the mapped "
+            "transport, or turn off vLLM's sleep mode and extensible KV cache "
+            "(--no-enable-extensible-kv-cache) and PyTorch's expandable_segments and "
+            "cudaMallocAsync"
         )
     check("cuPointerGetAttribute", status)
     base, size_bytes = call("cuMemGetAddressRange", address)
     handle = struct_bytes(call("cuIpcGetMemHandle", base), _HANDLE_BYTES)
     return int(base), Allocation(handle, size_bytes)
-
-
-@functools.cache
-def probe_memory(device: Device) -> int:
-    """Apart from the KV, which may be in use. Never freed, as a stopped server may have it open."""
-    with device.current():
-        return int(call("cuMemAlloc", 2 << 20))  # smaller ones would share their mapping
 
 
 def export_memory(memory: PagedMemory, device: Device) -> CudaExport:

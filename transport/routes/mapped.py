@@ -1,40 +1,70 @@
-"""`mapped`: the client maps L1 and copies straight to or from leased space. The server idles."""
+"""`mapped`: the client maps L1 and copies straight to or from leased space. The server idles.
+
+From a GPU, the client pins its own mapping and runs the DMA itself.
+"""
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvshm.shm_layout.pool import SLICE_BYTES, Pool
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import Pool
 from kvshm.transport import host_copy
-from kvshm.transport.messages import Done, Register, Release
+from kvshm.transport.cuda import probe
+from kvshm.transport.cuda.copier import open_copiers
+from kvshm.transport.cuda.driver import Device
+from kvshm.transport.cuda.pinning import Pinner
+from kvshm.transport.lane import start_thread
+from kvshm.transport.messages import Done, Register
 from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Direction, Ints, Pieces, plan_transfer
+from kvshm.transport.plan import Direction, Span
+from kvshm.transport.routes.route import Direct, End
 from kvshm.transport.session import TICK_S, Session
 
+SLICE_BYTES = 8 << 20  # pinning one holds up the engine's own CUDA calls
 
-class MappedClient:
-    def __init__(self, session: Session, memory: PagedMemory, register: Register) -> None:
-        self._session, self._memory = session, memory
-        self.pool = Pool.open(session.epoch)  # reading its header is the test
-        session.call(replace(register, route="mapped"), Done)
-        threading.Thread(target=self._fault_in, name="kvshm-fault-in", daemon=True).start()
 
-    def copy(
-        self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
-    ) -> None:
-        l1 = Pieces.from_extents(extents, self.pool.address, self.pool.ready_bytes)
-        host_copy.copy(plan_transfer(direction, self._memory.pieces(block_ids), l1))
-        if direction is Direction.LOAD:
-            self._session.call(Release(lease, used=True), Done)
+def open_client(
+    session: Session, register: Register, memory: PagedMemory, device: Device | None
+) -> End:
+    pool = Pool.open(session.epoch)  # on the CPU, reading its header is the test
+    if device:
+        end = _open_for_dma(session, memory, pool, device)
+    else:
+        host_copy.start_helpers()
+        end = Direct(memory, pool, dict.fromkeys(Direction, host_copy.submit))
+        start_thread("fault-in", _follow, pool, session.over, lambda offset: None)
+    session.call(replace(register, runs_dma=device is not None), Done)
+    return end
 
-    def _fault_in(self) -> None:
-        """Follow the server through the pool: a copy that takes page faults is far slower."""
-        done_bytes = 0
-        while done_bytes < self.pool.size_bytes and not self._session.ended:
-            if size_bytes := min(SLICE_BYTES, self.pool.ready_bytes - done_bytes):
-                self.pool.fault_in(done_bytes, size_bytes)
-                done_bytes += size_bytes
-            else:
-                time.sleep(TICK_S)
+
+def _open_for_dma(session: Session, memory: PagedMemory, pool: Pool, device: Device) -> End:
+    def pin(offset: int) -> None:
+        started_at = time.monotonic()
+        pinner.pin(offset, device)
+        session.over.wait(time.monotonic() - started_at)  # the driver is the engine's half the time
+
+    pinner = Pinner(Span(pool.address, pool.size_bytes, SLICE_BYTES), "L1")
+    session.on_close.callback(lambda pool: pinner.close(), pool)  # which stays mapped until then
+    pinner.pin(0, device)
+    if pinner.failure:
+        raise Error(f"{pinner.failure}; free some memory, or raise the memory limit")
+    probe.check_echo(
+        lambda: probe.echo(probe.probe_memory(device), device), device, "check the GPU's driver"
+    )
+    copiers = open_copiers(device, session.on_close)
+    session.on_close.callback(start_thread("pin", _follow, pool, session.over, pin).join)
+    return Direct(memory, pool, copiers, (pinner, device))
+
+
+def _follow(pool: Pool, over: threading.Event, prepare: Callable[[int], None]) -> None:
+    """Go through the pool behind the server: a copy that takes page faults is far slower."""
+    for offset in range(0, pool.size_bytes, SLICE_BYTES):
+        while offset >= pool.ready_bytes and not over.is_set():
+            over.wait(TICK_S / 2)
+        if over.is_set():
+            return
+        pool.fault_in(offset, min(SLICE_BYTES, pool.size_bytes - offset))
+        prepare(offset)

@@ -1,7 +1,7 @@
 """`ring`: the client streams through a ring per direction while the server works the other side."""
 
+import collections
 import contextlib
-import ctypes
 import functools
 import itertools
 import secrets
@@ -9,142 +9,173 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import posix_ipc
-from msgspec.structs import replace
 
 from kvshm.shm_layout import arena, segment
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.ring import PAYLOAD_BYTES, SLOT_BYTES, SLOTS, Ring
-from kvshm.transport import host_copy
+from kvshm.transport import host_copy, lane
 from kvshm.transport.cuda.copier import CudaCopier
-from kvshm.transport.cuda.driver import CudaError, Device
+from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.messages import Copy, Done, Probe, Register
+from kvshm.transport.messages import Done, Probe, Register
 from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Direction, Ints, Pieces, Plan, pair
-from kvshm.transport.session import TICK_S, Session
-
-Idle = Callable[[], None]  # called for each tick spent waiting; it raises to give up
+from kvshm.transport.plan import Copier, Direction, Ints, Pieces, Plan, Span, Wait, pair
+from kvshm.transport.routes.route import End, Home
+from kvshm.transport.session import Session
 
 _PROBE_BYTES = 4096
+_WAIT_S = 0.05
+_OUT_OF_STEP = "the two sides of a ring are out of step, as after a lost message; try again"
 
 
-class RingClient:
+class _Pump:
+    """One side of one ring. `check` raises to give up, and `quit` ends the session."""
+
     def __init__(
-        self, session: Session, memory: PagedMemory, register: Register, device: Device | None
+        self, ring: Ring, fills: bool, check: Callable[[], None], quit: Callable[[Exception], None]
     ) -> None:
-        self._session, self._memory = session, memory
-        session.call(replace(register, route="ring"), Done)
-        self._rings: dict[Direction, Ring] = {}
-        self._copiers: dict[Direction, Callable[[Plan], None]]
-        self._copiers = dict.fromkeys(Direction, host_copy.copy)
-        for direction in Direction:
-            ring = Ring.open(_name(session.epoch, session.id, direction), session.epoch)
-            self._rings[direction] = ring
-            session.on_close.callback(ring.close)
-            if device:
-                pinner = Pinner(ring.address, PAYLOAD_BYTES, f"the {direction} ring")
-                session.on_close.callback(pinner.close)
-                pinner.pin(0, device)
-                copier = session.on_close.enter_context(contextlib.closing(CudaCopier(device)))
-                self._copiers[direction] = copier.copy
-        session.call(Probe(), Done, meanwhile=self._probe)
+        self.ring, self._fills, self._check, self._quit = ring, fills, check, quit
+        self._take, self._give = (ring.free, ring.filled) if fills else (ring.filled, ring.free)
+        self.copier: Copier = host_copy.submit
+        self._in_step = True
 
-    def copy(
-        self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
-    ) -> None:
-        blocks = self._memory.pieces(block_ids)
-        leased_bytes = arena.total_bytes(extents)
-        if blocks.size_bytes != leased_bytes:
-            raise Error(f"{blocks.size_bytes} bytes of blocks do not fit a lease of {leased_bytes}")
-        failures: list[CudaError] = []
+    def run(self, lease: int, stream: Callable[[], Pieces]) -> None:
+        """After a copy has failed the slots go round empty, which keeps the two sides in step."""
+        in_flight: collections.deque[Wait | Error] = collections.deque()
+        failures: list[Error] = []
 
-        def copy_slot(plan: Plan) -> None:
-            # After a failure the slots go round empty, which keeps the two sides in step.
-            try:
-                if not failures:
-                    self._copiers[direction](plan)
-            except CudaError as error:
-                failures.append(error)
+        def end_oldest() -> None:
+            failures.extend(filter(None, [lane.end(in_flight.popleft())]))
 
-        stream = _produce if direction is Direction.STORE else _consume
-        meanwhile = functools.partial(stream, self._rings[direction], blocks, copy_slot)
-        self._session.call(Copy(lease, direction), Done, meanwhile=meanwhile)
+        try:
+            self._check()
+            if not self._in_step:
+                raise Error(_OUT_OF_STEP)
+            for slot, part in self._parts(stream()):
+                while not _acquire(self._take, 0 if in_flight else _WAIT_S):
+                    if in_flight:
+                        end_oldest()
+                        self._give.release()
+                    else:
+                        self._check()
+                self._claim(slot, lease)
+                job = functools.partial(self.copier, part)
+                in_flight.append(failures[0] if failures else lane.begin(job))
+            while in_flight:
+                end_oldest()
+                self._give.release()
+        except Exception as error:
+            self._in_step = False
+            while in_flight:
+                end_oldest()
+            self._quit(error)
+            raise
         if failures:
             raise failures[0]
 
-    def _probe(self, idle: Idle) -> None:
-        pattern, scratch = secrets.token_bytes(_PROBE_BYTES), Mapping(_PROBE_BYTES)
-        pieces = Pieces.single(scratch.address, _PROBE_BYTES)
-        ctypes.memmove(scratch.address, pattern, _PROBE_BYTES)
-        _produce(self._rings[Direction.STORE], pieces, host_copy.copy, idle)
-        scratch.array[:] = 0
-        _consume(self._rings[Direction.LOAD], pieces, host_copy.copy, idle)
-        if scratch.array.tobytes() != pattern:
-            raise Error("the ring's test copy came back changed; restart the server")
+    def _parts(self, stream: Pieces) -> list[tuple[int, Plan]]:
+        """Cut ahead of time: each slot's copy pushes the interpreter out of the CPU's cache."""
+        starts = np.arange(0, size_bytes := stream.size_bytes, SLOT_BYTES)
+        slots = (self.ring.next_slot + np.arange(len(starts))) % SLOTS
+        self.ring.next_slot = (self.ring.next_slot + len(starts)) % SLOTS
+        sizes = np.minimum(SLOT_BYTES, size_bytes - starts)
+        ends = Pieces(self.ring.address + slots * SLOT_BYTES, sizes), stream
+        plan = pair(*ends) if self._fills else pair(*reversed(ends))
+        firsts = np.flatnonzero((plan.sizes.cumsum() - plan.sizes) % SLOT_BYTES == 0).tolist()
+        parts = [plan.part(*span) for span in itertools.pairwise([*firsts, len(plan.sizes)])]
+        return list(zip(slots.tolist(), parts, strict=True))
+
+    def _claim(self, slot: int, lease: int) -> None:
+        if self._fills:
+            self.ring.leases[slot] = lease
+        elif self.ring.leases[slot] != lease:
+            raise Error(_OUT_OF_STEP)
 
 
-class RingServer:
+class _RingEnd:
+    instant_bytes = 0
+
     def __init__(
-        self, epoch: int, session: int, gid: int | None, idle: Idle, on_close: contextlib.ExitStack
+        self, pumps: dict[Direction, _Pump], stream: Callable[[bytes, Sequence[Ints]], Pieces]
     ) -> None:
-        self._idle = idle
-        self._rings: dict[Direction, Ring] = {}
-        for direction in Direction:
-            ring = self._rings[direction] = Ring.create(
-                _name(epoch, session, direction), epoch, gid
-            )
-            on_close.callback(ring.close)
-            on_close.callback(ring.unlink)
+        self._pumps, self._stream = pumps, stream
 
-    def probe(self) -> None:
-        for ring in self._rings.values():
-            ring.unlink()  # both sides hold it now
-        scratch = Mapping(_PROBE_BYTES)
-        for direction in (Direction.STORE, Direction.LOAD):
-            self.copy(direction, Pieces.single(scratch.address, _PROBE_BYTES), ())
-
-    def copy(self, direction: Direction, l1: Pieces, block_ids: Sequence[Ints]) -> None:
-        stream = _consume if direction is Direction.STORE else _produce
-        stream(self._rings[direction], l1, host_copy.copy, self._idle)
+    def begin(
+        self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
+    ) -> Wait:
+        stream = functools.partial(self._stream, extents, block_ids)
+        return functools.partial(self._pumps[direction].run, lease, stream)
 
 
-def _produce(ring: Ring, source: Pieces, copy: Callable[[Plan], None], idle: Idle) -> None:
-    plan = pair(_next_slots(ring, source.size_bytes), source)
-    _pass_slots(plan, ring.free, ring.filled, copy, idle)
+def open_client(
+    session: Session, register: Register, memory: PagedMemory, device: Device | None
+) -> End:
+    def check() -> None:
+        session.check()
+        if probed.done():
+            probed.result()
+
+    def blocks(extents: bytes, block_ids: Sequence[Ints]) -> Pieces:
+        pieces, leased_bytes = memory.pieces(block_ids), arena.total_bytes(extents)
+        if pieces.size_bytes != leased_bytes:
+            raise Error(f"{pieces.size_bytes} bytes of blocks do not fit a lease of {leased_bytes}")
+        return pieces
+
+    session.call(register, Done)
+    pumps = {}
+    for direction in Direction:
+        ring = Ring.open(_name(session.epoch, session.id, direction), session.epoch)
+        session.on_close.callback(ring.close)
+        pumps[direction] = _Pump(ring, direction is Direction.STORE, check, session.end)
+
+    probed = session.ask(Probe(), Done)
+    pattern, page = secrets.token_bytes(_PROBE_BYTES), Mapping(_PROBE_BYTES)
+    page.array[:] = memoryview(pattern)
+    _pass_page(pumps[Direction.STORE], page)
+    page.array[:] = 0
+    _pass_page(pumps[Direction.LOAD], page)
+    probed.result()
+    if page.array.tobytes() != pattern:
+        raise Error("the ring's test copy came back changed; restart the server")
+
+    if not device:
+        host_copy.start_helpers()
+        return _RingEnd(pumps, blocks)
+    for direction, pump in pumps.items():
+        span = Span(pump.ring.address, PAYLOAD_BYTES, PAYLOAD_BYTES)
+        pinner = Pinner(span, f"the {direction} ring")
+        session.on_close.enter_context(contextlib.closing(pinner)).pin(0, device)
+        pump.copier = session.on_close.enter_context(contextlib.closing(CudaCopier(device)))
+    return _RingEnd(pumps, blocks)
 
 
-def _consume(ring: Ring, destination: Pieces, copy: Callable[[Plan], None], idle: Idle) -> None:
-    plan = pair(destination, _next_slots(ring, destination.size_bytes))
-    _pass_slots(plan, ring.filled, ring.free, copy, idle)
+def open_server(register: Register, home: Home) -> tuple[End, Wait]:
+    pumps = {}
+    for direction in Direction:
+        ring = Ring.create(_name(home.epoch, home.session, direction), home.epoch, home.gid)
+        home.on_close.callback(ring.close)
+        home.on_close.callback(ring.unlink)
+        pumps[direction] = _Pump(ring, direction is Direction.LOAD, home.check, lambda _: None)
+
+    def echo() -> None:
+        page = Mapping(_PROBE_BYTES)
+        for pump in pumps.values():
+            pump.ring.unlink()  # both sides hold it now
+        for pump in pumps.values():
+            _pass_page(pump, page)
+
+    l1 = Span(home.pool.address, home.pool.size_bytes)
+    return _RingEnd(pumps, lambda extents, _: Pieces.from_extents(extents, l1)), echo
 
 
-def _next_slots(ring: Ring, size_bytes: int) -> Pieces:
-    starts = np.arange(0, size_bytes, SLOT_BYTES)
-    slots = (ring.next_slot + np.arange(len(starts))) % SLOTS
-    ring.next_slot = (ring.next_slot + len(starts)) % SLOTS
-    return Pieces(ring.address + slots * SLOT_BYTES, np.minimum(SLOT_BYTES, size_bytes - starts))
+def _pass_page(pump: _Pump, page: Mapping) -> None:
+    pump.run(0, lambda: Pieces.single(page.address, _PROBE_BYTES))
 
 
-def _pass_slots(
-    plan: Plan,
-    take: posix_ipc.Semaphore,
-    give: posix_ipc.Semaphore,
-    copy: Callable[[Plan], None],
-    idle: Idle,
-) -> None:
-    starts = np.flatnonzero((plan.sizes.cumsum() - plan.sizes) % SLOT_BYTES == 0).tolist()
-    # Cut ahead of time: each slot's copy pushes the interpreter out of the processor's cache.
-    for part in [plan.part(*span) for span in itertools.pairwise([*starts, len(plan.sizes)])]:
-        while not _acquire(take):
-            idle()
-        copy(part)
-        give.release()
-
-
-def _acquire(semaphore: posix_ipc.Semaphore) -> bool:
+def _acquire(semaphore: posix_ipc.Semaphore, timeout_s: float) -> bool:
     try:
-        semaphore.acquire(TICK_S)
+        semaphore.acquire(timeout_s)
     except (posix_ipc.BusyError, posix_ipc.SignalError):
         return False
     return True

@@ -1,0 +1,45 @@
+"""A request's handler is a generator, so that it reads from top to bottom even where it waits.
+
+It yields its answer, or a `Pause`: a function that arranges for it to be resumed, on the loop's
+thread. Whatever it does or raises, exactly one answer goes out.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import Answer, Refusal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Respond = Callable[[Answer], None]
+Resume = Callable[..., None]
+Pause = Callable[[Resume], object]
+Steps = Generator[Answer | Pause, Any, T]
+Task = Steps[None]
+
+
+def advance(task: Task, respond: Respond | None, value: object = None) -> None:
+    """Run a task up to its next pause. Without `respond`, it has answered already."""
+    try:
+        while not callable(step := task.send(value)):
+            unanswered, respond, value = respond, None, None
+            if unanswered:
+                unanswered(step)
+        step(functools.partial(advance, task, respond))
+    except StopIteration:
+        assert not respond, "a task ended without an answer"
+    except Exception as error:
+        refused = refusal(error)
+        if respond:
+            respond(refused)
+
+
+def refusal(error: Exception) -> Refusal:
+    if isinstance(error, Error):
+        return Refusal(str(error))
+    log.error("a request failed unexpectedly", exc_info=error)
+    return Refusal(f"the server failed with {error!r}; its log has the details")

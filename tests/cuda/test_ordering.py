@@ -1,11 +1,15 @@
 """Copies wait for the engine's compute, and futures wait for the copies."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import kvshm
 from kvshm.transport.connection import SILENCE_S
 from kvshm.transport.cuda import copier
+from kvshm.transport.cuda.driver import device_at
+from kvshm.transport.plan import Pieces, pair
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
 from tests.support.memory import shuffled, tokens_of
@@ -128,3 +132,36 @@ def test_a_load_stays_open_while_a_stopped_server_could_still_write(server):
         assert isinstance(error, kvshm.Error) or load.result() == 256
         wait_until(lambda: client.lookup(TOKENS))
         assert_round_trip(client, kv, seed=1)
+
+
+@both_routes
+@pytest.mark.stand_in
+def test_the_next_copies_are_queued_while_one_runs(route, server, copying):
+    kv = route.kv(order="BLHNC", width=1024, layers=2)  # 2 MiB a chunk: a slot, and one batch
+    with route.client(server, kv) as client:
+        if route.transport == "ring":
+            copying.hold_copies = 1
+            stores = [client.store(tokens_of(0, 1024), range(64))]
+        else:
+            copying.copy_delay_us = 300_000  # under which the others arrive
+            stores = [client.store(tokens_of(seed, 256), range(16)) for seed in range(4)]
+        try:
+            wait_until(lambda: copying.queued_copies >= (4 if route.transport == "ring" else 2))
+        finally:
+            copying.hold_copies = copying.copy_delay_us = 0
+        assert sum(store.result(WAIT_S) for store in stores) == 1024
+
+
+@pytest.mark.stand_in
+def test_a_fault_fails_every_plan_in_flight_as_the_driver_does_not_say_whose_it_was():
+    kv, panel, page = CUDA_IPC.kv(), stand_in.panel(), np.zeros(64, np.uint8)
+    plan = pair(Pieces.single(page.ctypes.data, 64), Pieces.single(kv.buffer.data_ptr(), 64))
+    panel.allow_pageable = 1
+    with device_at(0).current(), contextlib.closing(copier.CudaCopier(device_at(0))) as submit:
+        panel.fail("dma", stand_in.ECC_UNCORRECTABLE, after=1)
+        waits = submit(plan), submit(plan)
+        wait_until(lambda: not panel.queued_copies)
+        for wait in waits:
+            with pytest.raises(kvshm.Error, match="ECC_UNCORRECTABLE"):
+                wait()
+        submit(plan)()

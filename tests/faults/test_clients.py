@@ -1,9 +1,13 @@
 """Clients that die, stop, idle, fork or run out of descriptors."""
 
 import contextlib
+import functools
+import gc
+import itertools
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 
@@ -148,6 +152,83 @@ def test_a_client_that_ran_out_of_descriptors_recovers(server, start_client):
     child.run(use_without_descriptors)
     child.run(method("recover"), 3)
     wait_until(lambda: server.status()["clients"] == 1)
+
+
+def register_with_few_descriptors():
+    """The errors met while one more is free each time, from before ZMQ has started."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    taken, errors = [], []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.dup(2))
+    while error := engine.own().attempt(("register",))[0]:
+        errors.append(str(error))
+        os.close(taken.pop())
+    return errors
+
+
+@pytest.mark.parametrize("route", [MAPPED, RING], ids=["mapped", "ring"])
+def test_any_shortage_of_descriptors_names_the_limit(start_client, route):
+    child = start_client(route, 64)
+    errors = child.run(register_with_few_descriptors)
+    assert len(errors) > 5 and all("ulimit -n" in error for error in errors), errors
+    assert child.run(method("store"), 1) == PROMPT_TOKENS
+
+
+def interrupt_every_step(stride):
+    """Ctrl-C lands when a function starts or a built-in returns. Returns how often it did."""
+    own, package = engine.own(), os.path.dirname(kvshm.__file__)
+
+    def interrupt(frame, event, _):
+        lands = event in ("call", "c_return") and frame.f_code.co_filename.startswith(package)
+        if lands and next(steps) == target:
+            raise KeyboardInterrupt
+
+    gc.disable()
+    sys.unraisablehook = lambda _: None  # for one that lands in a finalizer
+    for target in itertools.count(0, stride):
+        steps, futures, used = itertools.count(), [], None
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            used = kvshm.connect(own.url, "faults", own.route.transport)
+            used.register(own.kv.tensors)
+            futures.append(used.store(tokens(target, 1), range(16)))
+            futures.append(used.retrieve(tokens(0, 1), range(16, 32)))
+            used.lookup(tokens(0, 1))
+            with used.view(tokens(0, 1)):
+                used.stats()
+            used.close()
+            sys.setprofile(None)
+        if used:
+            used.close()
+        assert all(future.done() for future in futures), target
+        if next(steps) <= target:
+            return target // stride
+
+
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.full)])
+def test_an_interrupt_anywhere_leaks_nothing_past_close(server, start_client, stride):
+    child = start_client(MAPPED, 64)
+    child.run(method("recover"), 0)
+    child.run(method("close"))
+    wait_until(lambda: child.run(threading.active_count) == 1)
+    assert child.run(interrupt_every_step, stride) > 200 / stride
+    wait_until(lambda: child.run(threading.active_count) == 1)
+    wait_until(lambda: server.status()["clients"] == server.status()["leased_chunks"] == 0)
+    wait_until(lambda: mapped_segments(child.pid) == [])
+
+
+def test_a_callback_may_wait_and_use_its_client(server, monkeypatch):
+    release, outcomes = traps.hold_stores(monkeypatch), []
+    with Engine(server.url, width=64) as own:
+        load = functools.partial(own.client.retrieve, tokens(1), range(160))
+        store = own.client.store(tokens(1), range(160))
+        store.add_done_callback(lambda _: outcomes.append(own.lookup(1)))
+        store.add_done_callback(lambda _: outcomes.append(load().result(engine.WAIT_S)))
+        store.add_done_callback(lambda _: outcomes.append(own.close()))
+        release.set()
+        wait_until(lambda: len(outcomes) == 3)
+    assert outcomes[0] == outcomes[1] == PROMPT_TOKENS
 
 
 def test_a_registration_that_fails_unexpectedly_leaves_no_client(server, monkeypatch):

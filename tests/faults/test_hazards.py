@@ -14,6 +14,7 @@ import kvshm
 from kvshm.connector.transfers import Transfers
 from kvshm.server.service import Service
 from kvshm.server.stats import Stats
+from kvshm.transport import connection
 from kvshm.transport.channel import Channel
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC
@@ -107,6 +108,30 @@ def test_a_second_signal_ends_a_server_whose_copy_hangs(server, hung):
         assert server.terminate() == 1
         assert isinstance(store.exception(WAIT_S), kvshm.Error)
     assert server.shm_names() == []
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_in
+@pytest.mark.parametrize("transport", ["cuda_ipc", "mapped"])
+def test_a_hung_copy_is_overdue_and_holds_up_no_later_load(server, transport, monkeypatch):
+    monkeypatch.setattr(connection, "DEADLINE_S", 1)
+    panel = stand_in.panel(server.pid if transport == "cuda_ipc" else None)
+    with Engine(server.url, Route(transport, on_gpu=True), width=64) as own:
+        own.store(1)
+        transfers = own.client._registration.transfers
+        panel.hold_copies = 1
+        try:
+            load = own.client.retrieve(tokens(1), BLOCKS)
+            wait_until(lambda: panel.queued_copies)
+            miss = own.client.retrieve(tokens(2), BLOCKS)
+            assert miss.result(WAIT_S) == 0 and not transfers.is_overdue(load)
+            wait_until(lambda: transfers.is_overdue(load))
+            assert not load.done(), "its DMA may still land"
+        finally:
+            panel.hold_copies = 0
+        load.exception(WAIT_S)
+        own.recover(3)
+    assert_pool_is_whole(server)
 
 
 @pytest.mark.cuda

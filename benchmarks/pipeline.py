@@ -135,8 +135,9 @@ def dma_model(rounds, count):
 
 def _busy_shares(client, blocks, count):
     random, shares = np.random.default_rng(), []
-    prompts = random.integers(0, 1 << 40, (count, 256))
-    for transfer in client.store, client.retrieve:
+    fresh = random.integers(0, 1 << 40, (count, 256))
+    cached = np.resize(fresh[-32:], fresh.shape)
+    for transfer, prompts in (client.store, fresh), (client.retrieve, cached):
         block_ids = [random.permutation(blocks)[:16] for _ in prompts]
         start = time.perf_counter()
         futures = list(map(transfer, prompts, block_ids))
@@ -157,7 +158,7 @@ def main():
     with contextlib.ExitStack() as stack:
         releases = {label: stack.enter_context(Release(path)) for label, path in pythons.items()}
         results = [part(releases, rounds, options.quick) for part in (queues, latencies)]
-    results.append(dma_model(rounds, 2 if options.quick else 64))
+    results.append(dma_model(rounds, 2 if options.quick else 256))
     hardware = figures.hardware()
     print(f"{hardware['cpu']}, {hardware['cores']} cores; medians of {rounds} rounds\n")
     for table, _ in results:

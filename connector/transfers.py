@@ -89,11 +89,11 @@ class Transfers:
             while not transfer.done() and self.healthy and not transfer.cut_off:
                 futures.wait([transfer], TICK_S)
         futures.wait([transfer for transfer in left if not transfer.done()], 2 * DMA_GRACE_S)
+        self._link.close()
         for lane in self._lanes.values():
             lane.close()
         for lane in lanes.values():
             lane.thread.join(DMA_GRACE_S)
-        self._link.close()
         if self._fences:
             self._fences.close()
 

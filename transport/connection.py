@@ -192,13 +192,13 @@ class Connection:
                 del self._pending[request_id]
                 asker.future.set_exception(bare(self.ended))
         for direction in Direction:
-            while self._queued[direction]:
-                self._queued[direction].popleft().resolve(self.ended)
             for transfer in self.in_flight[direction].copy():
                 transfer.cut_off = True
                 if transfer.phase is not Phase.DONE and not self._is_at_risk(transfer):
                     known = isinstance(transfer.outcome, Error)
                     self._finish(transfer, transfer.outcome if known else self.ended)
+            while self._queued[direction]:
+                self._queued[direction].popleft().resolve(self.ended)
         if not (any(self.in_flight.values()) or self.views or self.awaits_farewell):
             self.state = State.DOWN
         elif self._released_at == math.inf and self._now >= self._farewell_at:

@@ -19,8 +19,8 @@ Then = Callable[[Error | None], object]  # told once, when the work has ended
 class Lane:
     def __init__(self, name: str) -> None:
         self._jobs = queue.SimpleQueue[tuple[Job, Then] | None]()
-        self.thread = start_thread(name, _run, self._jobs)
         self.close = weakref.finalize(self, self._jobs.put, None)  # after the jobs that it has
+        self.thread = start_thread(name, _run, self._jobs)
 
     def submit(self, job: Job, then: Then) -> None:
         self._jobs.put((job, then))

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import torch
 
 import kvshm
@@ -40,7 +41,10 @@ class Timer(contextlib.ExitStack):
     def pool(self, pool_bytes):
         """Seconds until all of it is ready, from when the server listens and from its launch."""
         self.close()
-        self._setting, launched_at = None, time.perf_counter()
+        self._setting = None
+        # A hypervisor may have taken free memory back, and its faults would outweigh all else.
+        np.ones(pool_bytes, np.uint8)
+        launched_at = time.perf_counter()
         with kvshm.serve(pool_bytes / (1 << 30)) as server:
             listening_at = time.perf_counter()
             with kvshm.connect(server.url) as client:

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -177,11 +178,12 @@ def test_any_shortage_of_descriptors_names_the_limit(start_client, route):
 
 def interrupt_every_step(stride):
     """Ctrl-C lands when a function starts or a built-in returns. Returns how often it did."""
-    own, package = engine.own(), os.path.dirname(kvshm.__file__)
+    own, package, landed = engine.own(), os.path.dirname(kvshm.__file__), []
 
     def interrupt(frame, event, _):
         lands = event in ("call", "c_return") and frame.f_code.co_filename.startswith(package)
         if lands and next(steps) == target:
+            landed[:] = traceback.format_stack(frame, 4)
             raise KeyboardInterrupt
 
     gc.disable()
@@ -202,6 +204,9 @@ def interrupt_every_step(stride):
         if used:
             used.close()
         assert all(future.done() for future in futures), target
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: threading.active_count() == 1, 10)
+        assert threading.active_count() == 1, (threading.enumerate(), landed)
         if next(steps) <= target:
             return target // stride
 
@@ -213,7 +218,6 @@ def test_an_interrupt_anywhere_leaks_nothing_past_close(server, start_client, st
     child.run(method("close"))
     wait_until(lambda: child.run(threading.active_count) == 1)
     assert child.run(interrupt_every_step, stride) > 200 / stride
-    wait_until(lambda: child.run(threading.active_count) == 1)
     wait_until(lambda: server.status()["clients"] == server.status()["leased_chunks"] == 0)
     wait_until(lambda: mapped_segments(child.pid) == [])
 

@@ -101,6 +101,9 @@ def attach(
 def take_route(
     session: Session, route: Route, register: Register, memory: PagedMemory, device: Device | None
 ) -> None:
-    register = replace(register, route=route.name, block_bytes=memory.block_bytes)
+    runs_dma = memory.on_gpu and route.copier is not Side.SERVER
+    register = replace(
+        register, route=route.name, block_bytes=memory.block_bytes, runs_dma=runs_dma
+    )
     with session.kept():
         session.take_route(route, route.open_client(session, register, memory, device))

@@ -21,7 +21,6 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
 from kvshm.transport import messages as m
 from kvshm.transport.address import DEFAULT_URL, Address
-from kvshm.transport.connection import SILENCE_S
 from kvshm.transport.plan import Ints
 from kvshm.transport.routes.route import Direct
 from kvshm.transport.session import ask_once
@@ -132,13 +131,11 @@ class Client:
         own = self._registered()
         lookup = m.Lookup(own.namespace, own.keys(tokens))
         try:
-            session = own.link.get()
-            found = session.call(lookup, m.Done, SILENCE_S + session.welcome.l2_deadline_s)
+            return own.link.get().look_up(lookup) * own.namespace.chunk_tokens
         except Error:
             if own.link.inherited:
                 raise
             return 0
-        return found.chunks * own.namespace.chunk_tokens
 
     def retrieve(self, tokens: "Integers", block_ids: "Integers") -> Future[int]:
         """Load the cached prefix into the blocks. Resolves to its length in tokens."""

@@ -68,6 +68,8 @@ class Link:
                 waiter(current)
 
     def get(self) -> Session:
+        if not self.inherited and isinstance(current := self._current(), Session):
+            return current
         reached = Future[Session | Error]()
         self.reach(reached.set_result)
         try:

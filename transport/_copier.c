@@ -1,4 +1,4 @@
-/* The host copier: start(helpers), job = submit(destinations, sources, sizes), wait(job).
+/* The host copier: start(helpers), job = submit(destinations, sources, sizes, shared), wait(job).
  *
  * The three are equally long arrays of int64. The caller has checked every range. Helpers, which
  * the whole process shares, take the jobs in order, and a thread that waits works on its own. */
@@ -109,8 +109,9 @@ struct job {
     struct job *next;
     _Atomic int64_t claimed_bytes;
     int64_t total_bytes;
-    int helpers;    /* at work on it */
+    int helpers;     /* at work on it */
     int ended;
+    int core;        /* the one that it was submitted on */
     int64_t count;
     int64_t plan[]; /* destinations, sources, sizes */
 };
@@ -166,6 +167,15 @@ static void unlist(struct job *job) {
     if (*link) *link = job->next;
 }
 
+/* A thread that is woken may be put on its waker's core, and left there for milliseconds. */
+static void leave_core(int core) {
+    cpu_set_t allowed, others;
+    if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *help(void *unused) {
     pthread_mutex_lock(&crew.lock);
     for (;;) {
@@ -173,6 +183,7 @@ static void *help(void *unused) {
         struct job *job = crew.jobs;
         job->helpers++;
         pthread_mutex_unlock(&crew.lock);
+        leave_core(job->core);
         work(job);
         pthread_mutex_lock(&crew.lock);
         unlist(job);
@@ -181,12 +192,10 @@ static void *help(void *unused) {
     return unused;
 }
 
-static int is_shared(const struct job *job) { return job->total_bytes > SHARE_BYTES; }
-
 static void finish(struct job *job) {
     if (job->ended) return;
     job->ended = 1;
-    if (!is_shared(job)) { /* sooner done than the GIL is had back */
+    if (job->total_bytes <= SHARE_BYTES) { /* sooner done than the GIL is had back */
         work(job);
         return;
     }
@@ -224,12 +233,14 @@ static PyObject *start(PyObject *module, PyObject *argument) {
 
 static PyObject *submit(PyObject *module, PyObject *arguments) {
     Py_buffer columns[3];
+    int shared;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*", columns, columns + 1, columns + 2)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*p", columns, columns + 1, columns + 2, &shared))
+        return NULL;
     Py_ssize_t length = columns[0].len, count = length / sizeof(int64_t);
     int valid = columns[1].len == length && columns[2].len == length && length % 8 == 0;
     struct job *job = valid ? malloc(sizeof *job + 3 * length) : NULL;
-    if (job) *job = (struct job){.count = count};
+    if (job) *job = (struct job){.count = count, .core = sched_getcpu()};
     for (int i = 0; i < 3; i++) {
         if (job && count) memcpy(job->plan + i * count, columns[i].buf, length);
         PyBuffer_Release(columns + i);
@@ -239,7 +250,7 @@ static PyObject *submit(PyObject *module, PyObject *arguments) {
     for (Py_ssize_t i = 0; i < count; i++) job->total_bytes += job->plan[2 * count + i];
     PyObject *capsule = PyCapsule_New(job, "job", discard);
     if (!capsule) return free(job), NULL;
-    if (is_shared(job)) {
+    if (shared && job->total_bytes > SHARE_BYTES) {
         pthread_mutex_lock(&crew.lock);
         *link_to(NULL) = job;
         pthread_mutex_unlock(&crew.lock);

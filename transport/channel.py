@@ -40,6 +40,7 @@ class Channel:
     def __init__(self, address: Address, epoch: int = 0, secret: bytes = b"", session: int = 0):
         self._credentials = epoch, secret, session
         self._ids = itertools.count(1)
+        self._timeout_s = 0.0
         _check_descriptors()
         self._socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
         self._socket.linger = 0
@@ -62,9 +63,14 @@ class Channel:
         return bool(int(self._socket.get(_EVENTS)) & _POLLIN)
 
     def receive(self, timeout_s: float = 0) -> Reply | None:
-        if self._socket.poll(round(timeout_s * 1000)) if timeout_s else self.has_reply():
-            return wire.decode_reply(self._socket.recv(_NOBLOCK))
-        return None
+        if not timeout_s:
+            return wire.decode_reply(self._socket.recv(_NOBLOCK)) if self.has_reply() else None
+        if timeout_s != self._timeout_s:
+            self._socket.rcvtimeo, self._timeout_s = round(timeout_s * 1000), timeout_s
+        try:
+            return wire.decode_reply(self._socket.recv())
+        except zmq.Again:
+            return None
 
     def close(self) -> None:
         self._socket.close()

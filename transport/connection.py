@@ -35,7 +35,7 @@ STALL_S = 0.4  # of silence, after which an engine waits for nothing
 SILENCE_S = 3.0  # after which the connection ends
 DMA_GRACE_S = 2.0  # how long DMA is assumed to be able to outlive its process
 DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its size at the other
-WINDOW = 8  # transfers in flight in each direction
+WINDOW = 8  # transfers that are leased ahead, in each direction
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
 _ABANDONED_S = 0.5
 _FAREWELL_INTERVAL_S = 0.5
@@ -167,6 +167,7 @@ class Connection:
         self._send(
             m.Commit(lease) if is_store and not error else m.Release(lease, not error), transfer
         )
+        self._fill_window(transfer.direction)
 
     def on_death(self) -> None:
         self.end(self.gone())
@@ -209,9 +210,10 @@ class Connection:
 
     def _fill_window(self, direction: Direction) -> None:
         queued, flying = self._queued[direction], self.in_flight[direction]
-        while queued and len(flying) < WINDOW and self.state is State.UP:
-            ahead_bytes = sum(each.size_bytes for each in (queued[0], *flying))
-            if flying and ahead_bytes > _WINDOW_SHARE * self.welcome.pool_bytes:
+        while queued and len(flying) < 2 * WINDOW and self.state is State.UP:
+            ahead = [each.size_bytes for each in flying if self._holds_space(each)]
+            is_large = sum(ahead, queued[0].size_bytes) > _WINDOW_SHARE * self.welcome.pool_bytes
+            if len(ahead) >= WINDOW or (ahead and is_large):
                 return
             flying.append(transfer := queued[0])  # first: an interrupt must not lose it
             queued.popleft()
@@ -272,6 +274,12 @@ class Connection:
             oldest = flying.pop(0)
             oldest.resolve(oldest.outcome)
         self._fill_window(transfer.direction)
+
+    def _holds_space(self, transfer: Transfer) -> bool:
+        """By the time that the server reads the next request, which can so go with a commit."""
+        if transfer.phase is Phase.CLOSING:
+            return self.copier is Side.BOTH  # the server's part may still be running
+        return transfer.phase is not Phase.DONE
 
     def _is_at_risk(self, transfer: Transfer) -> bool:
         """Whether a copy may yet touch its blocks, however long the server has been stopped."""

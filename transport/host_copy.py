@@ -27,9 +27,9 @@ def start_helpers() -> None:
         _native.start(_THREADS - 1)
 
 
-def submit(plan: Plan) -> Wait:
+def submit(plan: Plan, helped: bool = True) -> Wait:
     if _native:
-        return functools.partial(_native.wait, _native.submit(*plan))
+        return functools.partial(_native.wait, _native.submit(*plan, helped))
     return functools.partial(_copy_plainly, plan)
 
 

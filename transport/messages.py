@@ -84,7 +84,7 @@ class Register(Message):
     rank: Count = 0
     block_bytes: Annotated[tuple[Count, ...], PerGroup] = ()
     cuda: CudaExport | None = None
-    runs_dma: bool = False  # into L1, where it may land even after the client's death
+    runs_dma: bool = False  # the client does, so its writes may land even after its death
 
 
 class Probe(Message):

@@ -22,7 +22,7 @@ from kvshm.transport import lane
 from kvshm.transport.address import Address
 from kvshm.transport.channel import A, Channel, expect, greet, silence
 from kvshm.transport.connection import SILENCE_S, Connection, State, Transfer, granted_blocks
-from kvshm.transport.messages import Body, Reply
+from kvshm.transport.messages import Body, Done, Lookup, Reply
 from kvshm.transport.plan import Direction, Wait
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class Session:
         self.over = threading.Event()  # it has ended, though it may still drain
         self._left = threading.Event()
         self._lanes: dict[Direction, lane.Lane] = {}
+        self._spare_channels: list[Channel] = []
         self._pid = os.getpid()
         self._lock = threading.RLock()
         with self._lock, contextlib.ExitStack() as stack:
@@ -71,6 +72,22 @@ class Session:
 
     def call(self, body: Body, expected: type[A], timeout_s: float | None = None) -> A:
         return self.ask(body, expected, timeout_s).result()
+
+    def look_up(self, lookup: Lookup) -> int:
+        """On a socket that the calling thread reads itself, which saves a hand-over."""
+        try:
+            channel = self._spare_channels.pop()
+        except IndexError:
+            channel = self.open_channel()
+        try:
+            request_id, self.connection.used = channel.send(lookup), True
+            for _ in range(round((SILENCE_S + self.welcome.l2_deadline_s) / TICK_S)):
+                if (reply := channel.receive(TICK_S)) and reply.id == request_id:
+                    return self.unpack(reply, Done).chunks
+                self.check()
+            raise silence(self.connection.address, SILENCE_S)
+        finally:
+            channel.close() if self.ended else self._spare_channels.append(channel)
 
     def submit(self, transfer: Transfer) -> None:
         self._request(self.connection.submit, transfer)
@@ -211,6 +228,9 @@ class Session:
 
     def _close(self) -> None:
         self._lanes, self.route_end = {}, None
+        with contextlib.suppress(IndexError):
+            while True:
+                self._spare_channels.pop().close()
         try:
             self._resources.close()
         except Exception as error:

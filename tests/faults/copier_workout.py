@@ -37,8 +37,8 @@ def main(library, overrun=None):
         copier.start(turn // 40)
         plan = list(columns)
         halves = [[column[n::2] for column in plan] for n in (0, 1)]
-        copier.submit(*plan)  # dropped at once
-        for job in [copier.submit(*half) for half in halves][:: chance.choice([1, -1])]:
+        copier.submit(*plan, True)  # dropped at once
+        for job in [copier.submit(*half, turn % 3) for half in halves][:: chance.choice([1, -1])]:
             copier.wait(job)
         assert list(map(ctypes.string_at, targets, sizes)) == contents
         while blocks:

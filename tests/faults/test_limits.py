@@ -140,7 +140,7 @@ def test_a_clients_queue_of_transfers_is_bounded(server, monkeypatch):
         queued = [own.client.store([], []) for _ in range(MAX_QUEUED - 1)]
         assert "are waiting" in str(own.client.store([], []).exception(0))
         assert own.load(1) == 0
-        assert all(future.cancel() for future in queued[WINDOW:])
+        assert all(future.cancel() for future in queued[2 * WINDOW :])
         release.set()
         assert (first.result(WAIT_S), queued[0].result(WAIT_S)) == (PROMPT_TOKENS, 0)
 

@@ -123,11 +123,11 @@ def _watch_copies():
     """Spring with a part of the bytes copied."""
     submit_on_host, submit = host_copy.submit, CudaCopier._submit
 
-    def on_host(plan):
+    def on_host(plan, **options):
         if ("copying", _direction) in _armed:
             ctypes.memmove(int(plan.destinations[0]), int(plan.sources[0]), int(plan.sizes[0]) // 2)
             _spring("copying", _direction)
-        return submit_on_host(plan)
+        return submit_on_host(plan, **options)
 
     def on_device(copier, plan):
         if ("copying", _direction) in _armed:

@@ -73,6 +73,9 @@ def test_the_window_leases_little_of_a_small_pool_ahead():
     for _ in range(3):
         rig.load()
     assert rig.sent() == [m.Store, m.Retrieve, m.Retrieve]
+    rig.answer(0, RESERVED)
+    rig.copy()
+    assert rig.sent() == [m.Commit, m.Store]
 
 
 def test_a_load_does_not_wait_for_its_release_and_a_commit_holds_up_no_copy():

@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
 from kvshm.transport import host_copy
@@ -36,7 +34,7 @@ def open_client(
         host_copy.start_helpers()
         end = Direct(memory, pool, dict.fromkeys(Direction, host_copy.submit))
         start_thread("fault-in", _follow, pool, session.over, lambda offset: None)
-    session.call(replace(register, runs_dma=device is not None), Done)
+    session.call(register, Done)
     return end
 
 

@@ -37,7 +37,8 @@ class _Pump:
     ) -> None:
         self.ring, self._fills, self._check, self._quit = ring, fills, check, quit
         self._take, self._give = (ring.free, ring.filled) if fills else (ring.filled, ring.free)
-        self.copier: Copier = host_copy.submit
+        # Between two CPUs, helpers would only take the other side's core.
+        self.copier: Copier = functools.partial(host_copy.submit, helped=False)
         self._in_step = True
 
     def run(self, lease: int, stream: Callable[[], Pieces]) -> None:
@@ -140,7 +141,6 @@ def open_client(
         raise Error("the ring's test copy came back changed; restart the server")
 
     if not device:
-        host_copy.start_helpers()
         return _RingEnd(pumps, blocks)
     for direction, pump in pumps.items():
         span = Span(pump.ring.address, PAYLOAD_BYTES, PAYLOAD_BYTES)
@@ -157,6 +157,8 @@ def open_server(register: Register, home: Home) -> tuple[End, Wait]:
         home.on_close.callback(ring.close)
         home.on_close.callback(ring.unlink)
         pumps[direction] = _Pump(ring, direction is Direction.LOAD, home.check, lambda _: None)
+        if register.runs_dma:  # which one thread cannot keep up with
+            pumps[direction].copier = host_copy.submit
 
     def echo() -> None:
         page = Mapping(_PROBE_BYTES)

@@ -1,7 +1,8 @@
-"""cuda_ipc through the public client, as a share of one flat pinned copy in the same run.
+"""The GPU routes through the public client, as a share of one flat pinned copy in the same run.
 
-For each size of piece: stores, loads and both at once, and how much a matrix product slows while
-both run beside it. It needs a real GPU, 4 times --mib of its memory and 12 times of host memory.
+For each route: one transfer, one a quarter its size, and a queue of chunks. On cuda_ipc, for each
+size of piece: stores, loads and both at once, and how much a matrix product slows while both run
+beside it. It needs a real GPU, 4 times --mib of its memory and 12 times of host memory.
 """
 
 import argparse
@@ -28,6 +29,9 @@ from tests.cuda.buffers import device_buffer
 PIECES_KIB = 16, 32, 64, 128, 256, 512, 1024, 2048
 WAYS = {"store": ("store",), "load": ("load",), "both": ("store", "load")}
 TARGET_SHARE, TARGET_FROM_KIB = 0.95, 64
+# For one transfer, a quarter of it, and a queue of chunks.
+ROUTE_SHARES = {"cuda_ipc": (0.95, 0.9, 0.85), "mapped": (0.95, 0.9, 0.85), "ring": (0.4, 0.4, 0.4)}
+_CHUNK_BYTES = 32 << 20
 _BLOCK_BYTES = 2 << 20  # as in Llama 8B; smaller pieces mean more layers
 _BLOCK_TOKENS, _CHUNK_TOKENS = 16, 256
 _WAIT_S = 60
@@ -91,6 +95,24 @@ class PagedCopy:
         if moved != [len(fresh)] * len(ways):
             raise RuntimeError(f"{moved} tokens were moved, of {len(fresh)} each")
         return len(ways) * self._size_bytes / seconds
+
+    def queue_rates(self, part_bytes, count):
+        """Bytes a second, storing and then loading, for transfers that are all asked at once."""
+        blocks, rates = part_bytes // _BLOCK_BYTES, []
+        prompts = [
+            self._cached[: blocks * _BLOCK_TOKENS] + next(self._firsts) for _ in range(count)
+        ]
+        for call, ids in (
+            (self._client.store, self._sources),
+            (self._client.retrieve, self._targets),
+        ):
+            start = time.perf_counter()
+            futures = list(map(call, prompts, ids[: blocks * count].reshape(count, blocks)))
+            moved = sum(future.result(_WAIT_S) for future in reversed(futures))
+            rates.append(part_bytes * count / (time.perf_counter() - start))
+            if moved != sum(map(len, prompts)):
+                raise RuntimeError(f"{moved} tokens were moved, of {sum(map(len, prompts))}")
+        return rates
 
     def check(self):
         pages = self._buffer.read().reshape(self._shape)
@@ -159,6 +181,48 @@ def measure(size_bytes, pieces_kib, rounds, product):
     return results
 
 
+def measure_routes(size_bytes, rounds):
+    """By route and shape: the median bytes a second of each direction, then of its flat copy."""
+    results, buffer = {}, device_buffer(2 * size_bytes)
+    contents = np.frombuffer(np.random.default_rng(0).bytes(2 * size_bytes), np.uint8)
+    quarter_bytes = max(1, size_bytes // 4 // _CHUNK_BYTES) * _CHUNK_BYTES
+    shapes = {
+        f"one of {size_bytes >> 20} MiB": (size_bytes, 1),
+        f"a smaller one of {quarter_bytes >> 20} MiB": (quarter_bytes, 1),
+        f"a queue of {_CHUNK_BYTES >> 20} MiB": (_CHUNK_BYTES, size_bytes // _CHUNK_BYTES),
+    }
+    for route in ROUTE_SHARES:
+        parts.say(f"    {route}")
+        with (
+            kvshm.serve(4 * size_bytes / (1 << 30), _CHUNK_TOKENS) as server,
+            kvshm.connect(server.url, "benchmark", route) as client,
+            FlatCopy(size_bytes) as flat,
+        ):
+            buffer.write(contents)
+            paged = PagedCopy(client, buffer, size_bytes, TARGET_FROM_KIB << 10)
+            turns = {name: partial(paged.queue_rates, *shape) for name, shape in shapes.items()}
+            turns["flat"] = lambda: [flat.rate([way]) for way in ("store", "load")]
+            # The first rounds go through the pool, which pins all of it.
+            samples = parts.take_turns(turns, rounds, warm_rounds=2)
+            paged.check()
+        rates = {name: np.median(values, axis=0).tolist() for name, values in samples.items()}
+        results[route] = {name: (*rates[name], *rates["flat"]) for name in shapes}
+    return results
+
+
+def route_tables(results):
+    rows, targets = [], []
+    for route, by_shape in results.items():
+        for (shape, rates), limit in zip(by_shape.items(), ROUTE_SHARES[route], strict=True):
+            shares = rates[0] / rates[2], rates[1] / rates[3]
+            rows.append([route, shape, rates[0] / 1e9, rates[1] / 1e9, *shares])
+            targets.append(
+                Target(f"{route}, {shape}, the lower share", min(shares), "at least", limit)
+            )
+    header = ["Route", "Transfers", "Store, GB/s", "Load, GB/s", "Store's share", "Load's share"]
+    return [Table("Each route, in pieces of 64 KiB", header, rows), parts.targets_table(targets)]
+
+
 def _wait_until_pinned(client):
     while (status := client.stats())["pinned_bytes"] < status["capacity_bytes"]:
         if status["pinning_failure"]:
@@ -205,10 +269,14 @@ def main():
         parts.say("no bandwidth to report: this needs a real GPU, and a torch built for CUDA")
         sys.exit(parts.SKIPPED_STATUS)
     product = MatrixProduct("cuda", side=8192, repeats=100)
-    results = measure(options.mib << 20, PIECES_KIB, 1 if options.quick else 9, product)
+    size_bytes, rounds = options.mib << 20, 1 if options.quick else 9
+    by_route, by_piece = (
+        measure_routes(size_bytes, rounds),
+        measure(size_bytes, PIECES_KIB, rounds, product),
+    )
     version = driver.call("cuDriverGetVersion")
     print(f"{torch.cuda.get_device_name()}, driver API {version}, {options.mib} MiB a transfer\n")
-    for table in tables(results):
+    for table in *route_tables(by_route), *tables(by_piece):
         print(table.markdown())
 
 

@@ -1,5 +1,6 @@
 """Takes a client's stores and loads, and hands each to the session once its compute has ended."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -95,7 +96,8 @@ class Transfers:
         for lane in lanes.values():
             lane.thread.join(DMA_GRACE_S)
         if self._fences:
-            self._fences.close()
+            with contextlib.suppress(Error):  # a driver that has failed has said so already
+                self._fences.close()
 
     def _submit(self, transfer: Transfer) -> Transfer:
         direction, open_ = transfer.direction, self._open[transfer.direction]

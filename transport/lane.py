@@ -19,7 +19,8 @@ Then = Callable[[Error | None], object]  # told once, when the work has ended
 class Lane:
     def __init__(self, name: str) -> None:
         self._jobs = queue.SimpleQueue[tuple[Job, Then] | None]()
-        self.close = weakref.finalize(self, self._jobs.put, None)  # after the jobs that it has
+        self.is_open = True
+        weakref.finalize(self, self._jobs.put, None).atexit = False  # so no failure leaks a thread
         self.thread = start_thread(name, _run, self._jobs)
 
     def submit(self, job: Job, then: Then) -> None:
@@ -29,9 +30,10 @@ class Lane:
         """Call `then` after all the jobs so far."""
         self.submit(lambda: lambda: None, then)
 
-    @property
-    def is_open(self) -> bool:
-        return self.close.alive
+    def close(self) -> None:
+        """Its thread ends after the jobs so far. Dropping a lane does the same."""
+        self.is_open = False
+        self._jobs.put(None)
 
 
 def start_thread(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:

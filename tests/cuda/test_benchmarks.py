@@ -1,5 +1,6 @@
 """The benchmarks run, and check their own copies. No figure here is a measurement."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,21 @@ def test_the_gpu_benchmark_takes_every_turn_and_finds_its_bytes_whole():
     assert [len(table.rows) for table in gpu.tables(results)] == [6, 2, 3]
 
 
+@pytest.mark.full
+def test_the_gpu_benchmark_takes_every_route_and_finds_its_bytes_whole():
+    rates, targets = gpu.route_tables(gpu.measure_routes(32 << 20, 1))
+    assert [row[0] for row in rates.rows[::3]] == ["cuda_ipc", "mapped", "ring"]
+    assert len(targets.rows) == 9
+
+
+@pytest.mark.full
+@pytest.mark.timeout(300)
+def test_the_pipeline_benchmark_gives_a_verdict_on_every_row():
+    command = [sys.executable, "-m", "benchmarks.pipeline", "--quick", "--released", sys.executable]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert len(re.findall(r"\| (met|missed) \|", output)) == 16 and "not a GPU" in output
+
+
 def test_the_target_is_judged_by_the_worst_of_the_large_pieces():
     def row(store, load, both):
         values = {"store": store, "load": load, "both": both, "alone": 2, "beside": 3}
@@ -53,4 +69,5 @@ def test_the_target_is_judged_by_the_worst_of_the_large_pieces():
 def test_the_planning_benchmark_submits_its_ten_thousand_pieces():
     command = [sys.executable, "-m", "benchmarks.planning", "--quick"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert "25 layers apart" in output and "layers adjacent" in output and "under 0.5" in output
+    assert "25 layers apart" in output and "layers adjacent" in output
+    assert re.search(r"\| [\d.]+ \| under 0.5 \| (met|missed) \|", output)

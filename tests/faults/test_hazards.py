@@ -144,7 +144,7 @@ def test_a_client_whose_clean_up_fails_still_reconnects(server):
         server.start()
         wait_until(lambda: server.status()["clients"] == 1)
         own.recover(1)
-    stand_in.panel().streams -= 1
+    stand_in.panel().streams -= 1  # the one that could not be destroyed
 
 
 @pytest.mark.cuda

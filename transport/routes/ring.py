@@ -11,7 +11,7 @@ import numpy as np
 import posix_ipc
 
 from kvshm.shm_layout import arena, segment
-from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.ring import PAYLOAD_BYTES, SLOT_BYTES, SLOTS, Ring
 from kvshm.transport import host_copy, lane
@@ -73,7 +73,7 @@ class _Pump:
             self._quit(error)
             raise
         if failures:
-            raise failures[0]
+            raise bare(failures[0])
 
     def _parts(self, stream: Pieces) -> list[tuple[int, Plan]]:
         """Cut ahead of time: each slot's copy pushes the interpreter out of the CPU's cache."""

@@ -15,7 +15,7 @@ from kvshm.connector import attach, tensors
 from kvshm.connector.keys import chunk_keys, count, leading_integers
 from kvshm.connector.link import Link
 from kvshm.connector.transfers import Transfers
-from kvshm.connector.values import parse_flag
+from kvshm.connector.values import parse_flag, parse_retention
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
@@ -114,16 +114,25 @@ class Client:
         self._check_open()  # another thread may have closed it, which does not wait for the lock
 
     def store(
-        self, tokens: "Integers", block_ids: "Integers", prompt_len: int | None = None
+        self,
+        tokens: "Integers",
+        block_ids: "Integers",
+        prompt_len: int | None = None,
+        retain_s: float | None = None,
     ) -> Future[int]:
-        """Cache the full chunks of the prompt. Resolves to the tokens newly written."""
+        """Cache the full chunks of the prompt. Resolves to the tokens newly written.
+
+        With `retain_s`, they are evicted last for so many seconds.
+        """
         own = self._registered()
         length = given = count(tokens, "tokens")
         if prompt_len is not None:
             length = min(given, _whole_number(prompt_len, "prompt_len", 0))
         keys = own.keys(tokens, given if self._save_decode_cache else length)
         chunks = list(range(len(keys) // m.KEY_BYTES))
-        store = m.Store(own.namespace, keys, [chunks], length, self._save_decode_cache)
+        seconds = 0 if retain_s is None else parse_retention(retain_s, "retain_s")
+        retentions = [m.Retention(seconds)] if seconds else []
+        store = m.Store(own.namespace, keys, [chunks], length, self._save_decode_cache, retentions)
         return own.transfers.store(store, [own.blocks(block_ids, keys)])
 
     def lookup(self, tokens: "Integers") -> int:

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.transport.channel import Absent, Outage
-from kvshm.transport.connection import STALL_S as STALL_S
 from kvshm.transport.connection import State
 from kvshm.transport.lane import start_thread
 from kvshm.transport.session import INHERITED, Session

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.channel import Channel
-from kvshm.transport.messages import Announce, Done, Lookup, Store
+from kvshm.transport.messages import Announce, Body, Done, EndRetention, Lookup, Retain
 from kvshm.transport.session import Session
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
@@ -41,14 +41,15 @@ class Lookups:
         session = self._link.peek()
         return session.welcome.chunk_tokens if session else None
 
-    def announce(self, store: Store) -> None:
-        self._send(Announce(store), 0.0)
+    def tell(self, notice: Announce | Retain | EndRetention) -> None:
+        """Nobody waits for its answer."""
+        self._send(notice, 0.0)
 
     def send(self, lookup: Lookup) -> Answer | None:
         """None if too many are unanswered for now. With the server down, the answer is a miss."""
         return self._send(lookup, lookup.wait_s)
 
-    def _send(self, request: Lookup | Announce, wait_s: float) -> Answer | None:
+    def _send(self, request: Body, wait_s: float) -> Answer | None:
         answer = Answer(time.monotonic(), wait_s)
         if len(self._pending) >= _MAX_PENDING:
             self._collect()

@@ -4,6 +4,7 @@ import contextlib
 import math
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import MAX_RETAIN_S
 
 _FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "0", "no", "off"), False
@@ -22,6 +23,14 @@ def parse_seconds(value: object, name: str) -> float:
         if 0 < (seconds := float(str(value))) < math.inf:
             return seconds
     raise Error(f"{name} is {value!r}; set it to a number of seconds above 0")
+
+
+def parse_retention(value: object, name: str) -> float:
+    """0 retains nothing."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(str(value))) <= MAX_RETAIN_S:
+            return seconds
+    raise Error(f"{name} is {value!r}; set it to a number of seconds, at most {MAX_RETAIN_S}")
 
 
 def parse_count(value: object, name: str) -> int:

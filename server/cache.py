@@ -13,25 +13,34 @@ import time
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from kvshm.server.eviction import policy_named
 from kvshm.server.eviction.retention import Retaining
 from kvshm.server.index import Entry, Index, Step, Table, Use
-from kvshm.server.keys import entry_key
-from kvshm.server.keys import key_prefixes as key_prefixes
+from kvshm.server.keys import entry_key, key_prefixes
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import KEY_BYTES, MAX_ENTRIES, Group, Namespace, Retrieve, Store
+from kvshm.transport.messages import (
+    KEY_BYTES,
+    MAX_ENTRIES,
+    Group,
+    Namespace,
+    Retention,
+    Retrieve,
+    Store,
+)
 from kvshm.transport.plan import Direction
 
 
 @dataclass(slots=True)
 class Lease:
     direction: Direction
-    rank: int
+    shard: int
     chunk_tokens: int
     chunks: list[list[int]]  # by group
     entries: list[Entry] = field(default_factory=list)  # in the same order
-    extents: bytes = b""  # of this rank's shards, in the same order
+    extents: bytes = b""  # of that shard of each, in the same order
     size_bytes: int = 0
     headless: bool = False  # of a store that got nothing, as no hit could reach what it offers
 
@@ -63,15 +72,15 @@ class Cache:
         table = self.table(namespace, retrieve.keys)
         self._use(Step.LOAD, rank > 0, namespace, retrieve.keys, table)
         hit = hit_chunks(namespace, table)
-        lease = Lease(Direction.LOAD, rank, namespace.chunk_tokens, [])
+        lease = Lease(Direction.LOAD, rank // namespace.replicas, namespace.chunk_tokens, [])
         extents = []
         for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
             skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
             lease.chunks.append(list(group.needed_chunks(hit)[skip_entries:]))
-            start, end = shard_span(group, rank)
+            start, end = shard_span(group, lease.shard)
             if entries := [entry for chunk in lease.chunks[-1] if (entry := row[chunk])]:
                 skip_bytes = skip_blocks * group.block_bytes[rank]
-                shards = _shard_extents(group, rank, entries)
+                shards = _shard_extents(group, lease.shard, entries)
                 if skip_bytes:
                     shards[0] = arena.cut(shards[0], skip_bytes, end - start)
                 extents += shards
@@ -92,26 +101,27 @@ class Cache:
                 for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
                     self.index.drop(entry)
             table = self.table(namespace, store.keys)
-        lease = Lease(Direction.STORE, rank, namespace.chunk_tokens, [])
+        lease = Lease(Direction.STORE, rank // namespace.replicas, namespace.chunk_tokens, [])
         lease.headless = _lacks_head(store, table)
         offers = [[] for _ in table] if lease.headless else store.chunks
         # Making room for a prefix must not cost it its own head.
         own = [entry for row in table for entry in row if entry]
         for entry in own:
             self.index.lease(entry)
-        granted, unfit = self._claim(namespace, store.keys, offers, rank, table)
+        granted, unfit = self._claim(namespace, store.keys, offers, lease.shard, table)
         for entry in own:
             self.index.unlease(entry)
         self._use(Step.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
         self.unfit_entries += unfit
+        self.retain_all(namespace, store.keys, store.retentions)
 
         extents: list[bytes] = []
         for group, claimed in zip(namespace.groups, granted, strict=True):
-            start, end = shard_span(group, rank)
+            start, end = shard_span(group, lease.shard)
             lease.chunks.append(list(claimed))
             lease.entries += claimed.values()
             lease.size_bytes += (end - start) * len(claimed)
-            extents += _shard_extents(group, rank, claimed.values())
+            extents += _shard_extents(group, lease.shard, claimed.values())
         lease.extents = b"".join(extents)
         return lease, unfit
 
@@ -119,7 +129,7 @@ class Cache:
         """Return the chunks written, less any that were cleared or orphaned during the copy."""
         written = set()
         for chunk, entry in zip(itertools.chain(*lease.chunks), lease.entries, strict=True):
-            self.stored_entries += self.index.fill(entry, 1 << lease.rank)
+            self.stored_entries += self.index.fill(entry, 1 << lease.shard)
             if entry.key:
                 written.add(chunk)
             self.index.unlease(entry)
@@ -143,6 +153,11 @@ class Cache:
         self._retaining.retain(entries, seconds, name)
         return len(entries)
 
+    def retain_all(self, namespace: Namespace, keys: bytes, retentions: list[Retention]) -> None:
+        for seconds, name in map(astuple, retentions if keys else ()):
+            unnamed = key_prefixes(namespace)[0] + keys[-KEY_BYTES:]
+            self.retain(namespace, keys, seconds, name or unnamed.hex())
+
     def release_retained(self, name: str) -> None:
         """A name that has ended, or never was, is no error."""
         if self._retaining:
@@ -155,7 +170,7 @@ class Cache:
             return None
         if parent:
             self.index.lease(parent)
-        if entry := self.index.add(key, entry_bytes(group), len(group.block_bytes), parent):
+        if entry := self.index.add(key, entry_bytes(group), len(group.shard_block_bytes), parent):
             entry.writing_ranks = entry.missing_ranks
             self.index.lease(entry)
             self.index.use([entry])
@@ -212,7 +227,7 @@ class Cache:
             self.index.use(_tail_first(table), use)
 
     def _claim(
-        self, namespace: Namespace, keys: bytes, offers: list[list[int]], rank: int, table: Table
+        self, namespace: Namespace, keys: bytes, offers: list[list[int]], shard: int, table: Table
     ) -> tuple[list[dict[int, Entry]], int]:
         groups = namespace.groups
         prefixes, sizes = key_prefixes(namespace), [entry_bytes(group) for group in groups]
@@ -231,13 +246,13 @@ class Cache:
                 if key in self.index.entries:
                     continue  # keys that are not a chain
                 parent = row[chunk - 1] if has_parent else None
-                entry = self.index.add(key, sizes[number], len(group.block_bytes), parent)
+                entry = self.index.add(key, sizes[number], len(group.shard_block_bytes), parent)
                 if not entry:
                     unfit = 1
                     continue
                 row[chunk] = entry
-            if (entry.missing_ranks & ~entry.writing_ranks) >> rank & 1:
-                entry.writing_ranks |= 1 << rank
+            if (entry.missing_ranks & ~entry.writing_ranks) >> shard & 1:
+                entry.writing_ranks |= 1 << shard
                 self.index.lease(entry)
                 granted[number][chunk] = entry
         return granted, unfit
@@ -250,17 +265,18 @@ def _tail_first(table: Table) -> list[Entry]:
 
 @functools.lru_cache(256)
 def entry_bytes(group: Group) -> int:
-    return sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes)
+    return sum(arena.aligned(size * group.entry_blocks) for size in group.shard_block_bytes)
 
 
 @functools.lru_cache(256)
-def shard_span(group: Group, rank: int) -> tuple[int, int]:
-    start = sum(arena.aligned(size * group.entry_blocks) for size in group.block_bytes[:rank])
-    return start, start + group.block_bytes[rank] * group.entry_blocks
+def shard_span(group: Group, shard: int) -> tuple[int, int]:
+    sizes = [size * group.entry_blocks for size in group.shard_block_bytes]
+    start = sum(map(arena.aligned, sizes[:shard]))
+    return start, start + sizes[shard]
 
 
-def _shard_extents(group: Group, rank: int, entries: Iterable[Entry]) -> list[bytes]:
-    start, end = shard_span(group, rank)
+def _shard_extents(group: Group, shard: int, entries: Iterable[Entry]) -> list[bytes]:
+    start, end = shard_span(group, shard)
     if end - start == entry_bytes(group):
         return [entry.extents for entry in entries]
     return [arena.cut(entry.extents, start, end) for entry in entries]

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvshm.server.cache import Cache, Lease, is_whole, key_prefixes
+from kvshm.server.cache import Cache, Lease, is_whole
+from kvshm.server.keys import entry_key, key_prefixes
 from kvshm.transport.messages import KEY_BYTES, Lookup, Store
 
 EXPECTED_S = 60.0  # a store is announced before the step that computes it
@@ -28,7 +29,7 @@ class Expected:
         until = self._clock() + EXPECTED_S
         for prefix, chunks in zip(key_prefixes(store.namespace), store.chunks, strict=False):
             for chunk in chunks[-MAX_EXPECTED:]:
-                key = prefix + store.keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+                key = entry_key(prefix, store.keys, chunk)
                 if not is_whole(self._cache.index.entries.get(key)):
                     self._until[key] = until
                     self._until.move_to_end(key)
@@ -41,9 +42,9 @@ class Expected:
             return answer()
         keys = [
             key
-            for start in range(0, len(lookup.keys), KEY_BYTES)
+            for chunk in range(len(lookup.keys) // KEY_BYTES)
             for prefix in key_prefixes(lookup.namespace)
-            if (key := prefix + lookup.keys[start : start + KEY_BYTES]) in self._until
+            if (key := entry_key(prefix, lookup.keys, chunk)) in self._until
         ]
         self._waiters.append(_Waiter(keys, self._clock() + lookup.wait_s, answer))
         self.tick()

@@ -9,6 +9,9 @@ The digest is the start of the SHA-256 of this array, in MessagePack's shortest 
 
 A new field of a message changes no key until it is added here. Then leave it out while it has the
 value that earlier releases assumed.
+
+Where ranks share shards, their number goes before the key in L1, whose entries then have another
+size. An object says itself how many shards it has, so its name leaves that out.
 """
 
 import functools
@@ -27,7 +30,12 @@ def key_prefixes(namespace: Namespace) -> tuple[bytes, ...]:
     groups = [[it.entry_blocks, it.window_chunks, it.block_bytes] for it in namespace.groups]
     encoded = msgspec.msgpack.encode([namespace.identity, namespace.chunk_tokens, groups])
     digest = hashlib.sha256(encoded).digest()[:_DIGEST_BYTES]
-    return tuple(digest + number.to_bytes() for number in range(len(groups)))
+    sharing = namespace.replicas.to_bytes(2) if namespace.replicas > 1 else b""
+    return tuple(sharing + digest + number.to_bytes() for number in range(len(groups)))
+
+
+def stored_key(key: bytes) -> bytes:
+    return key[-(_DIGEST_BYTES + 1 + KEY_BYTES) :]
 
 
 def entry_key(prefix: bytes, keys: bytes, chunk: int) -> bytes:

@@ -40,7 +40,7 @@ class Service:
         post: Post,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.cache = Cache(config.eviction_policy)
+        self.cache = Cache(config.eviction_policy, clock)
         self.sessions = Sessions(key, config.gid, self.cache, l1, post, clock)
         self.stats = Stats(config, self.cache, l1, self.sessions)
         self.l2: Tier | None = None
@@ -56,6 +56,8 @@ class Service:
             m.Heartbeat: self._heartbeat,
             m.Lookup: self._lookup,
             m.Announce: self._announce,
+            m.Retain: self._retain,
+            m.EndRetention: self._end_retention,
             m.Store: self._lend,
             m.Retrieve: self._lend,
             m.Copy: self._copy,
@@ -129,13 +131,23 @@ class Service:
         self._expected.announce(announce.store)
         yield m.Done()
 
+    def _retain(self, number: int, retain: m.Retain) -> Task:
+        self._active(number)
+        self.cache.retain_all(retain.namespace, retain.keys, retain.retentions)
+        yield m.Done()
+
+    def _end_retention(self, number: int, end: m.EndRetention) -> Task:
+        self._active(number)
+        self.cache.release_retained(end.name)
+        yield m.Done()
+
     def _lookup(self, number: int, lookup: m.Lookup) -> Task:
         session = self._active(number)
         if lookup.wait_s:
             yield functools.partial(self._expected.wait, lookup)
         if self.l2:
             yield functools.partial(self.l2.before_reading, lookup.namespace, lookup.keys)
-        chunks = self.cache.lookup(lookup.namespace, lookup.keys)
+        chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
         yield m.Done(chunks)
         if not lookup.repeated:
             asked, tokens = len(lookup.keys) // m.KEY_BYTES, lookup.namespace.chunk_tokens

@@ -18,6 +18,7 @@ MAX_ALLOCATIONS = 4096
 MAX_LABEL_CHARS = 200
 MAX_L2_DEADLINE_S = 60
 MAX_LOOKUP_WAIT_S = 10
+MAX_RETAIN_S = 3600
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -36,6 +37,11 @@ class Group(Struct, frozen=True, array_like=True):
     entry_blocks: ChunkTokens
     window_chunks: Count  # how many entries a hit needs at its end; 0 is all: full attention
     block_bytes: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_RANKS)]  # by rank
+    replicas: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1  # neighbouring ranks that share a shard
+
+    @property
+    def shard_block_bytes(self) -> tuple[int, ...]:
+        return self.block_bytes[:: self.replicas]
 
     def needed_chunks(self, hit_chunks: int) -> range:
         first = max(0, hit_chunks - self.window_chunks) if self.window_chunks else 0
@@ -48,6 +54,24 @@ class Namespace(Struct, frozen=True, array_like=True):
     identity: Digest
     chunk_tokens: ChunkTokens
     groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
+
+    def __post_init__(self) -> None:
+        for group in self.groups if any(group.replicas > 1 for group in self.groups) else ():
+            repeated = [size for size in group.shard_block_bytes for _ in range(self.replicas)]
+            if group.replicas != self.replicas or repeated != list(group.block_bytes):
+                raise ValueError("ranks that share a shard must have equal blocks in every group")
+
+    @property
+    def replicas(self) -> int:
+        return self.groups[0].replicas
+
+
+class Retention(Struct, frozen=True, array_like=True):
+    seconds: Annotated[float, Meta(gt=0, le=MAX_RETAIN_S)]
+    name: Label = ""  # without one, it goes by its last chunk
+
+
+Retentions = Annotated[list[Retention], Meta(max_length=32)]
 
 
 class Allocation(Struct, array_like=True):
@@ -117,12 +141,25 @@ class Store(Message):
     chunks: Annotated[list[Chunks], PerGroup]
     prompt_len: Count
     save_decode_cache: bool = False
+    retentions: Retentions = []
 
 
 class Announce(Message):
     """This store is about to come, so a lookup that may wait should wait for it."""
 
     store: Store
+
+
+class Retain(Message):
+    """Evict what there is of this prefix last, for a time."""
+
+    namespace: Namespace
+    keys: Keys
+    retentions: Retentions
+
+
+class EndRetention(Message):
+    name: Label
 
 
 class Retrieve(Message):
@@ -211,6 +248,8 @@ Body = (
     | Lookup
     | Store
     | Announce
+    | Retain
+    | EndRetention
     | Retrieve
     | Copy
     | Commit

@@ -10,6 +10,7 @@ from kvshm.connector.vllm.identity import Adapters
 from kvshm.connector.vllm.request import Tracked
 from kvshm.connector.vllm.settings import RequestOptions
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import Retention
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class Eligibility:
             is_private=not all(_is_named_by_content(config, item) for item in request.mm_features),
             may_load=self._loads and not (options.skip_load or compat.skips_reading(request)),
             max_store_tokens=0 if options.skip_save else limit,
+            retentions=[Retention(options.retain_s)] if options.retain_s else [],
         )
 
     def has_same_adapter(self, tracked: Tracked) -> bool:

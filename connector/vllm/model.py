@@ -78,7 +78,7 @@ class Model:
         # Recurrent state exists only at the edges of blocks.
         chunk_blocks = 1 if self.recurrent else math.ceil(default_chunk_tokens / self.block_tokens)
         chunk_tokens = chunk_blocks * self.block_tokens
-        groups = []
+        groups, replicas = [], math.gcd(*(shard.replicas for shard in shards))
         for number, group in enumerate(self.groups):
             reach = group.reach_tokens
             kept_tokens = min(chunk_tokens, reach or chunk_tokens)
@@ -87,6 +87,7 @@ class Model:
                     entry_blocks=math.ceil(kept_tokens / group.block_tokens),
                     window_chunks=math.ceil((reach or 0) / chunk_tokens),
                     block_bytes=tuple(shard.block_bytes[number] for shard in shards),
+                    replicas=replicas,
                 )
             )
         identity = digest("vllm", self._identity, [shard.signature for shard in shards])

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from kvshm.connector.lookups import Answer, Lookups
 from kvshm.connector.vllm.blocks import Blocks
-from kvshm.transport.messages import KEY_BYTES, Lookup, Namespace
+from kvshm.transport.messages import KEY_BYTES, Lookup, Namespace, Retention
 
 _STALE_S = 0.5  # a request that waited longer than this is looked up again
 
@@ -84,6 +84,7 @@ class Tracked:
     is_private: bool  # its hashes mean something only within this engine
     may_load: bool
     max_store_tokens: int
+    retentions: list[Retention]
     state: State = State.WAITING
     generation: bytes = b""  # the engine's, when the request's KV began
     local_tokens: int = 0  # of vLLM's own hit

@@ -22,11 +22,12 @@ from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Settled
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.namespaces import Namespaces
 from kvshm.connector.vllm.request import Placed, Question, State, Tracked
+from kvshm.connector.vllm.retentions import Retentions
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.side import Side
 from kvshm.connector.vllm.stats import Recorder, Stats
 from kvshm.connector.vllm.stores import Stores
-from kvshm.transport.messages import Lookup
+from kvshm.transport.messages import Announce, Lookup
 from kvshm.transport.plan import Direction
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class SchedulerSide(Side):
         elif settings.lazy_offload:
             lazy = LazyStores(model, pool, self._namespaces, self._holds)
         self._stores = Stores(manager, self._namespaces, self._eligibility, self._holds, lazy)
+        self._retentions = Retentions(self._lookups, config.model_config.model)
         self._draft_gaps = DraftGaps(config, model.hash_tokens)
         self._stats = Recorder()
         self._tracked: dict[str, Tracked] = {}
@@ -85,6 +87,7 @@ class SchedulerSide(Side):
             self._admission.streams.add(request.request_id)
         if tracked := self._eligibility.track(request):
             self._tracked[request.request_id] = tracked
+            self._retentions.follow_hints(tracked, self._tracked.values())
             if self.may_load(request) and (placed := self._namespaces.place(tracked)):
                 self._question(request, placed).send()
 
@@ -136,6 +139,8 @@ class SchedulerSide(Side):
         self._admission.streams.discard(request.request_id)
         if tracked := self._tracked.pop(request.request_id, None):
             self._stores.finish(tracked)
+            if tracked.retentions and (placed := self._namespaces.place(tracked)):
+                self._retentions.finish(tracked, placed)
             if tracked.state is not State.LOADING:  # that one keeps its blocks for now
                 self._admission.parked.pop(request.request_id, None)
 
@@ -148,7 +153,7 @@ class SchedulerSide(Side):
                 tracked.store_no_further(request.num_computed_tokens)
         stores = list(self._stores.plan(output, self._tracked))
         for job in stores if self._role == "kv_producer" else ():
-            self._lookups.announce(job.store)
+            self._lookups.tell(Announce(job.store))
         loads, self._loads, self._admitted = self._loads, [], []
         self._admission.end_step()
         self._lookups.end_step()

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvshm.connector.attach import parse_transport
 from kvshm.connector.engine import Endpoint
-from kvshm.connector.values import parse_count, parse_flag, parse_seconds
+from kvshm.connector.values import parse_count, parse_flag, parse_retention, parse_seconds
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import DEFAULT_PORT, Address
 
@@ -95,7 +95,7 @@ _SERVER_FLAGS = {
     "max_local_cpu_size": "--l1-size-gb",
 }
 _KEYS = (*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON)
-_REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens")
+_REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens", "retain_s")
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,7 @@ class RequestOptions:
     skip_save: bool = False
     skip_load: bool = False
     max_offload_tokens: int | None = None
+    retain_s: float = 0.0
 
     @classmethod
     def parse(cls, params: Mapping[str, Any] | None) -> "RequestOptions":
@@ -175,6 +176,7 @@ class RequestOptions:
             any(read("skip_save", parse_flag)),
             any(read("skip_load", parse_flag)),
             min(read("max_offload_tokens", parse_count), default=None),
+            min(read("retain_s", parse_retention), default=0.0),
         )
 
 

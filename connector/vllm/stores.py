@@ -59,7 +59,7 @@ class Stores:
         return not self._lazy or self._lazy.clear_the_way(tokens)
 
     def _is_lazy(self, tracked: Tracked) -> bool:
-        return bool(self._lazy)
+        return bool(self._lazy and not tracked.retentions)
 
     def _place(self, tracked: Tracked) -> Placed | None:
         is_current = tracked.generation == self._namespaces.generation
@@ -97,6 +97,7 @@ class Stores:
     ) -> Iterator[StoreJob]:
         placed.stored_chunks = max(end, placed.stored_chunks)
         store, block_ids = placed.blocks.store(tracked.request, offers, end)
+        store.retentions = list(tracked.retentions)
         if any(block_ids) and self._eligibility.has_same_adapter(tracked):
             rewind = functools.partial(self._rewind, tracked, placed, placed.rewinds)
             yield StoreJob(self._holds.take(Direction.STORE, block_ids, rewind), store, block_ids)

@@ -89,6 +89,9 @@ class WorkerSide(Side):
             return self._refuse_stores()
         stores, self._waiting_stores = self._waiting_stores, []
         for job in stores:
+            if self._rank % job.store.namespace.replicas:  # a neighbour stores the same bytes
+                self._progress.ended.append(job.number)
+                continue
             transfer = self._transfers.store(job.store, _arrays(job))
             self._running.add(job.number, Direction.STORE, self._transfers, transfer)
 

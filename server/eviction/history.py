@@ -144,7 +144,7 @@ class History:
 
     def _trim(self) -> None:
         pool = self._index.arena  # LRU gets the bytes in use, so that a clear empties it too
-        while (excess_bytes := self._lru_bytes - (pool.size_bytes - pool.free_bytes)) > 0:
+        while (excess_bytes := self._lru_bytes - pool.used_bytes) > 0:
             oldest = next(iter(self._in_lru))
             self._lru_bytes -= oldest.lru_bytes
             oldest.lru_end += -excess_bytes // max(1, oldest.chunk_bytes)

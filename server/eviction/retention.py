@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from kvshm.server.eviction.lru import Lru
 from kvshm.server.index import Entry, Policy, Use
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import MAX_RETAIN_S
 
-MAX_RETAIN_S = 3600
 # Past either, the retention that has the least time left ends early.
 MAX_RETENTIONS = 64_000
 MAX_RETAINED_ENTRIES = 1 << 20  # an entry counts for each retention that has it

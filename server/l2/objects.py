@@ -1,14 +1,15 @@
 """An entry as an L2 object. Users keep these, so version 1 must open in every later release.
 
     0       8         12      16    48             52             56              64
-    | magic | version | ranks | key | chunk_tokens | entry_blocks | payload_bytes |
+    | magic | version | shards| key | chunk_tokens | entry_blocks | payload_bytes |
     64         80                       4096
-    | checksum | block_bytes by rank ... | shard 0 | shard 1 ...
+    | checksum | block_bytes by shard... | shard 0 | shard 1 ...
 
 Integers are little-endian. The checksum is the payload's XXH3-128, in its canonical byte order.
 """
 
 import io
+import itertools
 import re
 import struct
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from kvshm.server.cache import shard_span
+from kvshm.server.keys import stored_key
 from kvshm.shm_layout import arena
 from kvshm.transport.messages import Group
 
@@ -39,7 +41,7 @@ class BadObject(Exception):
 
 
 def name_of(key: bytes) -> str:
-    return f"{key[-1]:02x}/{key.hex()}.kv1"
+    return f"{key[-1]:02x}/{stored_key(key).hex()}.kv1"
 
 
 def is_ours(start: bytes) -> bool:
@@ -60,13 +62,15 @@ class Object:
 
     @property
     def size_bytes(self) -> int:
-        return HEADER_BYTES + self.group.entry_blocks * sum(self.group.block_bytes)
+        return HEADER_BYTES + self.group.entry_blocks * sum(self.group.shard_block_bytes)
 
     def pack(self, pool: Bytes, extents: bytes) -> Bytes:
         packed: Bytes = np.concatenate(
-            [np.zeros(HEADER_BYTES, np.uint8), *self._payload(pool, extents)]
+            [np.zeros(HEADER_BYTES, np.uint8), *itertools.chain(*self._shards(pool, extents))]
         )
-        header = self._header(xxhash.xxh3_128_digest(packed[HEADER_BYTES:].data))
+        header = self._header(
+            self.group.shard_block_bytes, xxhash.xxh3_128_digest(packed[HEADER_BYTES:].data)
+        )
         packed[:HEADER_BYTES] = memoryview(header)
         return packed
 
@@ -75,10 +79,14 @@ class Object:
         header = source.read(HEADER_BYTES) or b""
         if not is_ours(header):
             raise BadObject("is foreign, or of an unknown version", ours=False)
-        if header != self._header(header[_CHECKSUM]):
+        shards = self._shards(pool, extents)
+        if header == self._header(self.group.block_bytes, header[_CHECKSUM]):
+            # It has a shard for each rank, as release 0.1.0 wrote. Each replica lands on the last.
+            shards = [shard for shard in shards for _ in range(self.group.replicas)]
+        elif header != self._header(self.group.shard_block_bytes, header[_CHECKSUM]):
             raise BadObject("has a damaged header, or another entry's", ours=True)
         checksum = xxhash.xxh3_128()
-        for part in self._payload(pool, extents):
+        for part in itertools.chain(*shards):
             view = part.data
             while view:
                 if not (count := source.readinto(view[:_STEP_BYTES])):
@@ -88,16 +96,25 @@ class Object:
         if checksum.digest() != header[_CHECKSUM] or source.read(1):
             raise BadObject("fails its checksum", ours=True)
 
-    def _header(self, checksum: bytes) -> bytes:
-        sizes, blocks = self.group.block_bytes, self.group.entry_blocks
-        payload_bytes = self.size_bytes - HEADER_BYTES
+    def _header(self, sizes: tuple[int, ...], checksum: bytes) -> bytes:
+        blocks = self.group.entry_blocks
         fields = _FIELDS.pack(
-            len(sizes), self.key, self.chunk_tokens, blocks, payload_bytes, checksum
+            len(sizes),
+            stored_key(self.key),
+            self.chunk_tokens,
+            blocks,
+            blocks * sum(sizes),
+            checksum,
         )
         return (PREFIX + fields + struct.pack(f"<{len(sizes)}Q", *sizes)).ljust(HEADER_BYTES, b"\0")
 
-    def _payload(self, pool: Bytes, extents: bytes) -> list[Bytes]:
-        """The shards without the padding between them, which holds other entries' old bytes."""
-        spans = (shard_span(self.group, rank) for rank in range(len(self.group.block_bytes)))
-        parts = b"".join(arena.cut(extents, *span) for span in spans)
-        return [pool[offset : offset + size] for offset, size in arena.EXTENT.iter_unpack(parts)]
+    def _shards(self, pool: Bytes, extents: bytes) -> list[list[Bytes]]:
+        """Without the padding between them, which holds other entries' old bytes."""
+        spans = (shard_span(self.group, n) for n in range(len(self.group.shard_block_bytes)))
+        return [
+            [
+                pool[at : at + size]
+                for at, size in arena.EXTENT.iter_unpack(arena.cut(extents, *span))
+            ]
+            for span in spans
+        ]

@@ -233,3 +233,21 @@ def test_a_client_without_descriptors_is_not_told_to_start_a_server(server):
             kvshm.connect(f"tcp://127.0.0.1:{server.port}")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("policy", ["LRU", "adaptive"])
+@pytest.mark.parametrize(("retain_s", "hit"), [(None, 0), (600, 256)])
+def test_a_retained_prompt_outlasts_a_flood_and_fails_no_store(start_server, policy, retain_s, hit):
+    server = start_server("--eviction-policy", policy, size_gb=1 / 32)
+    with kvshm.connect(server.url) as client:
+        client.register([torch.zeros(1, 4 << 20, dtype=torch.uint8)], block_size=256)
+        assert client.store([0] * 256, [0], retain_s=retain_s).result(30) == 256
+        for number in range(1, 40):
+            assert client.store([number] * 256, [0]).result(30) == 256
+        assert client.lookup([0] * 256) >= hit
+        assert policy == "adaptive" or client.lookup([0] * 256) == hit
+        for number in range(40, 60):  # more than the pool holds
+            assert client.store([number] * 256, [0], retain_s=600).result(30) == 256
+        for bad in -1, "long", 3601, float("nan"):
+            with pytest.raises(kvshm.Error, match=r"retain_s is .*at most 3600"):
+                client.store([0] * 256, [0], retain_s=bad)

@@ -66,6 +66,8 @@ GUARDED = [
     m.Lookup(NAMESPACE, keys(1)),
     store(2),
     m.Announce(store(2)),
+    m.Retain(NAMESPACE, keys(1), [m.Retention(1.0)]),
+    m.EndRetention("a"),
     m.Retrieve(NAMESPACE, keys(1), [0]),
     m.Copy(store(2)),
     m.Commit(1),

@@ -89,7 +89,7 @@ def test_identical_ranks_store_one_shard_and_all_load_it(host, layer, ranks, sha
     arena, turns = host.cache.index.arena, ranks.get("decode_context_ranks", 1)
     (pages,) = engine.pages[0]
     shard_bytes = max(64, pages.words[0].nbytes * 2 // turns)
-    assert arena.size_bytes - arena.free_bytes == 4 * shards * shard_bytes
+    assert arena.used_bytes == 4 * shards * shard_bytes
     assert host.seen["commits"] == shards
     assert hit(engine) == 32
 

@@ -12,8 +12,8 @@ from vllm.renderers.base import BaseRenderer
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
-from kvshm.connector.link import STALL_S
 from kvshm.connector.lookups import PATIENCE_S
+from kvshm.transport.connection import STALL_S
 from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN
 from tests.simulation.serving import (

@@ -20,7 +20,7 @@ _MUST_HAPPEN = (
     *(f"hits with kvshm as member {number}" for number in (0, 1)),
     *("reset", "sleep", "reload", "kill", "stall", "stick", "endless stalls"),
     *(f"aborts while {s}" for s in ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING", "PREEMPTED")),
-    *(f"hits with {t}" for t in ("full", "sliding")),
+    *(f"hits with {t}" for t in ("full", "sliding", "LRU", "adaptive")),
     *(f"hits with {t}" for t in ("recurrent", "differing blocks", "lazy stores") if RELEASE >= 30),
     *(
         f"hits with {t}"

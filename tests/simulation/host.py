@@ -53,6 +53,7 @@ class Host:
         self.check_commit = lambda store, rank, chunks, payload: None
         self._numbers, self._faults = itertools.count(1), []
         self._routes = {**ROUTES, "cuda_ipc": ROUTES["cuda_ipc"]._replace(open_server=self._open)}
+        self.eviction_policy = "LRU"
         self.start()
 
     @contextlib.contextmanager
@@ -150,7 +151,7 @@ class Server:
         self.l1 = np.full(host.l1_bytes, POISON, np.int8)
         self.pool = SimpleNamespace(address=self.l1.ctypes.data, ready_bytes=host.l1_bytes)
         l1 = SimpleNamespace(pool=self.pool, capacity_bytes=host.l1_bytes, start_pinning=None)
-        config = Config(1, chunk_size=host.chunk_tokens)
+        config = Config(1, chunk_size=host.chunk_tokens, eviction_policy=host.eviction_policy)
         self.service = Service(config, self, l1, lambda work: work(), lambda: host.now)
         self.service.grow()
 

@@ -9,7 +9,7 @@ from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 from vllm.v1.request import RequestStatus
 
-from kvshm.server.cache import key_prefixes
+from kvshm.server.keys import key_prefixes
 from kvshm.transport.messages import KEY_BYTES
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
 from tests.simulation.host import Host
@@ -28,6 +28,8 @@ class Scenario:
         self.host = Host(
             rng, rng.choice([8, 8, 16, 10]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
         )
+        self.host.eviction_policy = rng.choice(["LRU", "adaptive"])
+        self.host.start()
         self.host.copy_failure_rate = rng.choice([0, 0, 0.05, 0.2])
         self.host.lookup_delays_s = rng.choice([[0.0], [0.0, 0.0005, 0.02], [0.0, 0.0, 0.1, 0.5]])
         self.host.eviction_rate = rng.choice([0, 0, 0.3])
@@ -100,6 +102,7 @@ class Scenario:
             self.engines.append(engine)
         self.traits = [
             *model.traits,
+            self.host.eviction_policy,
             f"prefix caching {'on' if prefix_caching else 'off'}",
             *([f"kvshm as member {members.index(None)}"] if members else []),
             *["save_decode_cache"] * self.save_decode,
@@ -133,14 +136,19 @@ class Scenario:
         option, value = rng.choice(
             [(None, None)] * 12
             + [("skip_save", True), ("skip_load", True), ("max_offload_tokens", rng.randint(0, 40))]
-            + [("logprobs", 0), ("cache_salt", rng.choice("ab")), ("resumable", True)]
+            + [
+                ("retain_s", 1),
+                ("logprobs", 0),
+                ("cache_salt", rng.choice("ab")),
+                ("resumable", True),
+            ]
         )
         if option == "resumable" and {"recurrent", "ring", "speculation"} & set(self.traits):
             option = None  # vLLM itself then computes past the tokens that the stream keeps
         if option == "resumable" and engine.config.max_concurrent_batches > 1:
             option = None  # vLLM itself loses a stream that it preempts with a step in flight
         options = {option: value} if option else {}
-        if option in ("skip_save", "skip_load", "max_offload_tokens"):
+        if option in ("skip_save", "skip_load", "max_offload_tokens", "retain_s"):
             options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}
         is_multi = engine.config.kv_transfer_config.kv_connector == "MultiConnector"
         if is_multi and not option and rng.random() < 0.5:

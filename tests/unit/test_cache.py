@@ -157,12 +157,12 @@ class Overlapping(RuleBasedStateMachine):
     @staticmethod
     def contents(namespace, text, lease):
         return [
-            (namespace.identity, text[: chunk + 1], number, lease.rank, cell)
+            (namespace.identity, text[: chunk + 1], number, lease.shard, cell)
             for number, (group, chunks) in enumerate(
                 zip(namespace.groups, lease.chunks, strict=True)
             )
             for chunk in chunks
-            for cell in range(group.entry_blocks * group.block_bytes[lease.rank] // UNIT)
+            for cell in range(group.entry_blocks * group.block_bytes[lease.shard] // UNIT)
         ]
 
     def write(self, lease, contents):

@@ -58,11 +58,20 @@ def test_a_backend_that_refuses_the_layout_has_its_way():
         {"cache": {"block_size": 48}},
         {"cache": {"block_size": 256}},
         {"cache": {"kv_cache_dtype_skip_layers": ["0"]}},
-        {"draft": object()},
+        {"draft": SimpleNamespace(method="ngram")},  # release 0.1.0 cached it in that layout
     ],
 )
 def test_no_layout_is_asked_for_where_a_kernel_may_split_a_block(engine):
     assert resolved(**engine) == "LBNHC"
+
+
+@pytest.mark.parametrize(("backend", "expected"), [(None, "BLHNC"), ("FLASHINFER", "LBNHC")])
+def test_a_drafter_on_its_targets_backend_gets_adjacent_layers_too(backend, expected):
+    config = configs.speculating(configs.make_config(), "draft_model")
+    target, draft = config.model_config, config.speculative_config
+    draft.attention_backend = backend
+    model = {"get_sliding_window": target.get_sliding_window, "get_head_size": target.get_head_size}
+    assert resolved(model=model, draft=draft) == expected
 
 
 def test_another_connectors_layout_does_not_stop_the_engine():

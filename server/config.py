@@ -9,6 +9,7 @@ from kvshm.transport.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
 
 MIN_POOL_BYTES = 32 << 20
 _NO_GID = (1 << 32) - 1
+_POOL_NAME_BYTES = 200
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Config:
     l2_size_gb: float | None = None
     l2_deadline_s: float = 0.5
     eviction_policy: str = "LRU"
+    keep_l1: str | None = None  # the name under which the pool outlives this server
     parent_pid: int | None = None  # exit when this process does
 
     def __post_init__(self) -> None:
@@ -43,6 +45,17 @@ class Config:
             raise Error("--l2-size-gb needs a size above 0, and a directory in --l2")
         if not 0 < self.l2_deadline_s <= MAX_L2_DEADLINE_S:
             raise Error(f"--l2-deadline-s must be above 0, and at most {MAX_L2_DEADLINE_S}")
+        if (name := self.kept_name) is not None and not (
+            name.isprintable() and "/" not in name and 0 < len(name.encode()) <= _POOL_NAME_BYTES
+        ):
+            raise Error(
+                f"--keep-l1 is {self.keep_l1!r}, which cannot be part of a file's name; give 1 to "
+                f"{_POOL_NAME_BYTES} printable characters without a slash, such as main"
+            )
+
+    @property
+    def kept_name(self) -> str | None:
+        return None if self.keep_l1 is None else self.keep_l1.strip()
 
     @property
     def pool_bytes(self) -> int:

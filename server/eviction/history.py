@@ -34,19 +34,12 @@ class Prompt:
     start: int = 0  # the chunk at which that starts
     lru_end: int = 0  # LRU would hold the run up to this chunk
     chunk_bytes: int = 0
+    lru_bytes: int = 0
     # What the policy has made of it:
     kind: int = 0
     turn: int = 0
     common_chunks: int = 0  # shared with other conversations, as a system prompt is
     has_returned: bool = False
-
-    @property
-    def first_key(self) -> bytes:
-        return self.key_prefix + self.keys[:KEY_BYTES]
-
-    @property
-    def lru_bytes(self) -> int:
-        return max(0, self.lru_end - self.start) * self.chunk_bytes
 
 
 Path = list[tuple[Prompt, int]]  # the runs that some keys pass through, and up to which chunk
@@ -76,11 +69,10 @@ class History:
             prompt, arrival = self._begin(use, path)
             path = [(prompt, held_chunks)]
         for run, end in reversed(path):
-            self._lru_bytes -= run.lru_bytes
-            run.lru_end = max(run.lru_end, min(end, held_chunks))
             if held_chunks:
+                run.lru_end = max(run.lru_end, min(end, held_chunks))
                 run.chunk_bytes = held_bytes // held_chunks
-            self._lru_bytes += run.lru_bytes
+            self._weigh(run)
             self._past_lru.pop(run, None)
             self._in_lru[run] = None
             self._in_lru.move_to_end(run)
@@ -125,30 +117,34 @@ class History:
         return prompt, Arrival(path, prompt.lru_end)
 
     def _enter(self, run: Prompt) -> None:
-        self._runs[run.first_key] = run
+        self._runs[run.key_prefix + run.keys[:KEY_BYTES]] = run
         self.size_bytes += _PROMPT_BYTES + len(run.keys)
-        self._lru_bytes += run.lru_bytes
 
     def _cut(self, run: Prompt, chunks: int) -> None:
         """Take away the head of a run, or all of it."""
-        self._runs.pop(run.first_key, None)
+        self._runs.pop(run.key_prefix + run.keys[:KEY_BYTES], None)
         self.size_bytes -= _PROMPT_BYTES + len(run.keys)
-        self._lru_bytes -= run.lru_bytes
         run.keys = run.keys[chunks * KEY_BYTES :]
         run.start += chunks
+        self._weigh(run)
         if run.keys:
             self._enter(run)
         else:
             self._in_lru.pop(run, None)
             self._past_lru.pop(run, None)
 
+    def _weigh(self, run: Prompt) -> None:
+        chunks = run.lru_end - run.start
+        size_bytes = chunks * run.chunk_bytes if chunks > 0 and run.keys else 0
+        self._lru_bytes += size_bytes - run.lru_bytes
+        run.lru_bytes = size_bytes
+
     def _trim(self) -> None:
         pool = self._index.arena  # LRU gets the bytes in use, so that a clear empties it too
         while (excess_bytes := self._lru_bytes - pool.used_bytes) > 0:
             oldest = next(iter(self._in_lru))
-            self._lru_bytes -= oldest.lru_bytes
             oldest.lru_end += -excess_bytes // max(1, oldest.chunk_bytes)
-            self._lru_bytes += oldest.lru_bytes
+            self._weigh(oldest)
             if not oldest.lru_bytes:
                 del self._in_lru[oldest]
                 self._past_lru[oldest] = None

@@ -75,17 +75,20 @@ class Odds:
         entered = (now - _EDGES[:, None] - np.arange(_PERIOD)) % _RING
         cells = self._kinds[entered].astype(int) * _BUCKETS + np.arange(_BUCKETS)[:, None]
         waiting = self._lifetimes[entered] >= _EDGES[:, None]
-        counts = np.bincount(cells[waiting], minlength=self._reached.size)
-        self._reached += counts.reshape(self._reached.shape)
+        np.add.at(self._reached.ravel(), cells[waiting], 1.0)
 
     def _rank(self) -> None:
-        usual = self._returned.sum(0) / (self._reached.sum(0) + 1)  # the chance in each bucket
-        factors = _factors(self._returned.sum(1), (self._reached * usual).sum(1))
+        seen = np.flatnonzero(self._reached[:, 0])  # few of the kinds, as a rule
+        reached, returned = self._reached[seen], self._returned[seen]
+        usual = returned.sum(0) / (reached.sum(0) + 1)  # the chance in each bucket
+        returns, expected = np.zeros((2, _KINDS))
+        returns[seen], expected[seen] = returned.sum(1), (reached * usual).sum(1)
+        factors = _factors(returns, expected)
         grades = (np.log2(factors) * _GRADES_PER_DOUBLING).round() + GRADES // 2
         grades = grades.clip(0, GRADES - 1).astype(int)
         prior = np.outer(2 ** ((np.arange(GRADES) - GRADES // 2) / _GRADES_PER_DOUBLING), usual)
-        returned = _by_grade(self._returned, grades) + _PRIOR_PROMPTS * prior
-        reached = _by_grade(self._reached, grades) + _PRIOR_PROMPTS
+        returned = _by_grade(returned, grades[seen]) + _PRIOR_PROMPTS * prior
+        reached = _by_grade(reached, grades[seen]) + _PRIOR_PROMPTS
         chance = (returned / reached).clip(max=0.95)
         self.grade_of, self._worth = grades.tolist(), _hit_density(chance).tolist()
 
@@ -96,8 +99,8 @@ def _bucket(age: int) -> int:
 
 def _by_grade(counts: Floats, grades: NDArray[np.int64]) -> Floats:
     """Not a matrix product, which would set BLAS's threads spinning."""
-    sums, seen = np.zeros((GRADES, _BUCKETS)), counts.any(1)
-    np.add.at(sums, grades[seen], counts[seen])
+    sums = np.zeros((GRADES, _BUCKETS))
+    np.add.at(sums, grades, counts)
     return sums
 
 

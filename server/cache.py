@@ -8,6 +8,7 @@ shard is committed. One that some rank never completes just ages out, or a later
 """
 
 import functools
+import heapq
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence, Sized
@@ -189,10 +190,8 @@ class Cache:
         return published
 
     def clear(self) -> int:
-        cleared = self.index.whole_entries
-        for entry in list(self.index.entries.values()):
-            self.index.drop(entry)
-        return cleared
+        """All at once. The server takes `Index.sweep` in steps instead."""
+        return sum(self.index.sweep((b"",)))
 
     def table(self, namespace: Namespace, keys: bytes) -> Table:
         """The entries of a prefix. To look at them is no use of them."""
@@ -200,11 +199,7 @@ class Cache:
             raise Error(f"keys must be {KEY_BYTES} bytes each")
         if len(keys) // KEY_BYTES * len(namespace.groups) > MAX_ENTRIES:
             raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
-        get, starts = self.index.entries.get, range(0, len(keys), KEY_BYTES)
-        return [
-            [get(prefix + keys[start : start + KEY_BYTES]) for start in starts]
-            for prefix in key_prefixes(namespace)
-        ]
+        return [self.index.entries.row(prefix, keys) for prefix in key_prefixes(namespace)]
 
     def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
         """The entries of a prefix, which the server is about to use itself."""
@@ -233,7 +228,8 @@ class Cache:
         prefixes, sizes = key_prefixes(namespace), [entry_bytes(group) for group in groups]
         granted: list[dict[int, Entry]] = [{} for _ in groups]
         unfit = 0
-        for chunk, number in sorted((c, n) for n, cs in enumerate(offers) for c in set(cs)):
+        in_order = (zip(sorted(cs), itertools.repeat(n)) for n, cs in enumerate(offers))
+        for chunk, number in heapq.merge(*in_order):
             group, row = groups[number], table[number]
             if not (entry := row[chunk]):
                 if unfit:

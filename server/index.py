@@ -12,39 +12,12 @@ The index tells its listeners of each publication, use and removal. The eviction
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from kvshm.server.entries import Entries
+from kvshm.server.entries import Entry as Entry
 from kvshm.shm_layout import arena
-
-
-class Entry:
-    # Children are linked through their siblings: a container each would double the index's size.
-    __slots__ = (
-        "extents",
-        "first_child",
-        "key",
-        "leases",
-        "missing_ranks",
-        "next_sibling",
-        "parent",
-        "place",
-        "previous_sibling",
-        "writing_ranks",
-    )
-
-    def __init__(self, key: bytes, extents: bytes, ranks: int) -> None:
-        self.key = key  # empty once removed
-        self.extents = extents
-        self.leases = 0
-        self.missing_ranks = (1 << ranks) - 1  # a bit each; whole when none is left
-        self.writing_ranks = 0
-        self.place: Any = None  # the policy's own
-        self.parent: Entry | None = None
-        self.first_child: Entry | None = None
-        self.next_sibling: Entry | None = None
-        self.previous_sibling: Entry | None = None
-
 
 Table = list[list[Entry | None]]  # a prompt's entries, by group and then by chunk
 
@@ -99,7 +72,7 @@ class Policy(Listener, ABC):
 class Index:
     def __init__(self, make_policy: Callable[["Index"], Policy]) -> None:
         self.arena = arena.Arena()
-        self.entries: dict[bytes, Entry] = {}
+        self.entries = Entries()
         self.policy = make_policy(self)
         self.listeners: list[Listener] = [self.policy]
         self.whole_entries = 0
@@ -114,7 +87,7 @@ class Index:
         """Evict just enough for a new entry. The caller holds a lease on the parent."""
         if not self._make_room(size_bytes):
             return None
-        entry = self.entries[key] = Entry(key, self.arena.allocate(size_bytes), ranks)
+        self.entries.add(entry := Entry(key, self.arena.allocate(size_bytes), ranks))
         if parent:
             entry.parent, entry.next_sibling = parent, parent.first_child
             if parent.first_child:
@@ -167,12 +140,29 @@ class Index:
             doomed += filter(None, (entry.first_child, entry.next_sibling))
             for listener in self.listeners:
                 listener.removed(entry)
-            del self.entries[entry.key]
+            self.entries.remove(entry)
             self.whole_entries -= not entry.missing_ranks
             entry.key = b""
             entry.parent = entry.first_child = entry.next_sibling = entry.previous_sibling = None
             if not entry.leases:
                 self.arena.free(entry.extents)
+
+    def sweep(self, prefixes: tuple[bytes, ...]) -> Iterator[int]:
+        """Drop the entries whose keys start so, a leaf at a time. Yields how many were whole.
+
+        Anything may happen between two steps, and an entry that is added then may stay.
+        """
+        for part in filter(None, self.entries.parts):
+            for top in list(part.values()):
+                entry = top
+                while top.key and top.key.startswith(prefixes):
+                    entry = entry if entry.key else top
+                    while entry.first_child:
+                        entry = entry.first_child
+                    leaf, entry = entry, entry.parent or top
+                    self.drop(leaf)
+                    yield not leaf.missing_ranks
+                yield 0
 
     def _make_room(self, size_bytes: int) -> bool:
         if size_bytes > self.arena.size_bytes:

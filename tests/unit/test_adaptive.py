@@ -20,7 +20,7 @@ UNITS = {FULL: 1, SHARDED: 3, HYBRID: 5}  # of a chunk
 
 
 def keys_for(ids):
-    return np.repeat(ids, 2).tobytes()
+    return np.array(ids).repeat(2).tobytes()
 
 
 def load(cache, ids, namespace=FULL):

@@ -261,3 +261,30 @@ class OverlappingAdaptive(Overlapping):
 TestOverlapping, TestOverlappingAdaptive = Overlapping.TestCase, OverlappingAdaptive.TestCase
 TestOverlapping.settings = settings(max_examples=100, stateful_step_count=40)
 TestOverlappingAdaptive.settings = TestOverlapping.settings
+
+
+def test_a_sweep_drops_one_entry_at_a_step_and_only_those_of_its_prefixes():
+    cache = cache_of(100)
+    for text in ("abcd", "abxy", "ap", "q"):
+        store(cache, text)
+    store(cache, "ab", HYBRID)
+    others, counts = len(cache.index.entries) - 8, [len(cache.index.entries)]
+    for whole in cache.index.sweep(key_prefixes(FULL)):
+        counts.append(len(cache.index.entries))
+        assert counts[-2] - counts[-1] == whole
+    assert (counts[-1], lookup(cache, "abcd"), lookup(cache, "ab", HYBRID)) == (others, 0, 2)
+
+
+@pytest.mark.parametrize("policy", ["LRU", "adaptive"])
+def test_a_sweep_ends_and_misses_nothing_while_stores_and_evictions_go_on(policy):
+    cache = cache_of(12, policy)
+    for text in ("abcdef", "abcxyz", "pqr"):
+        store(cache, text)
+    old = list(cache.index.entries.values())
+    texts = iter(["abcdefg", "mn", "abk", "pqrstu", "abcx"])
+    for whole in cache.index.sweep((b"",)):
+        if whole and (text := next(texts, "")):
+            store(cache, text)
+    assert not any(entry.key for entry in old)
+    cache.clear()
+    assert cache.index.arena.free_bytes == 12 * UNIT

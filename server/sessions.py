@@ -87,6 +87,12 @@ class ServerSession:
         if self.jobs >= MAX_WAITING:
             raise Error(f"this client has {MAX_WAITING} copies waiting, the limit; let some finish")
 
+    def hold(self, number: int, held: Held) -> None:
+        self.held[number] = held
+
+    def let_go(self, number: int) -> Lease:
+        return self.held.pop(number).lease
+
     def on_lane(self, direction: Direction, job: Job) -> Pause:
         """The task is resumed with the job's error, or None."""
 
@@ -196,6 +202,6 @@ class Sessions:
         for number, held in list(session.held.items()):
             grace_s = session.grace_s if held.store else 0
             if held.use is not Use.LENT or self._clock() >= session.dead_since + grace_s:
-                self._cache.release(session.held.pop(number).lease)
+                self._cache.release(session.let_go(number))
         if not session.held and session.dead_since < math.inf:
             self._all.pop(session.number, None)

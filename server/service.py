@@ -179,7 +179,7 @@ class Service:
         error = yield session.on_lane(lease.direction, begin)
         held.use = Use.COPIED
         if error or (is_alone and not held.store):
-            self.cache.release(session.held.pop(grant.lease).lease)
+            self.cache.release(session.let_go(grant.lease))
         if resume := held.after_copy:
             held.after_copy = None
             resume()
@@ -199,7 +199,7 @@ class Service:
         held = yield from _when_idle(session, commit.lease)
         if not (held and held.store) or (session.end and held.use is not Use.COPIED):
             raise Error(f"lease {commit.lease} is not a store that has been copied")
-        chunks = self.cache.commit(session.held.pop(commit.lease).lease)
+        chunks = self.cache.commit(session.let_go(commit.lease))
         yield m.Done(chunks)
         self._count(session, held, chunks * held.lease.chunk_tokens)
         self._expected.committed(held.lease)
@@ -209,7 +209,7 @@ class Service:
     def _release(self, number: int, release: m.Release) -> Task:
         session = self.sessions.find(number)
         if held := (yield from _when_idle(session, release.lease)):  # else its copy has failed
-            self.cache.release(session.held.pop(release.lease).lease)
+            self.cache.release(session.let_go(release.lease))
         yield m.Done()
         if held and release.used and not held.store:
             self._count(session, held, held.lease.tokens)
@@ -255,7 +255,7 @@ class Service:
         return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
 
     def _hold(self, session: ServerSession, lease: Lease, store: m.Store | None = None) -> int:
-        session.held[number := next(self._lease_numbers)] = Held(lease, self._clock(), store)
+        session.hold(number := next(self._lease_numbers), Held(lease, self._clock(), store))
         return number
 
     def _count(self, session: ServerSession, held: Held, tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""The control socket and the one thread that serves it. Other threads reach it through `post`."""
+"""The one thread that serves the control socket. Other threads reach it through `post`."""
 
 import collections
 import functools
@@ -13,12 +13,14 @@ from typing import TypeVar
 
 import zmq
 
+from kvshm.server.listener import Listener
 from kvshm.server.tasks import Respond, refusal
+from kvshm.shm_layout import segment
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport import wire
 from kvshm.transport.address import Address
-from kvshm.transport.messages import MAX_MESSAGE_BYTES, Answer, Body, Hello, Refusal, Reply, Request
+from kvshm.transport.messages import Answer, Body, Hello, Refusal, Reply, Request
 
 log = logging.getLogger(__name__)
 
@@ -44,27 +46,12 @@ def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) 
 
 
 class Loop:
-    def __init__(self, address: Address) -> None:
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.linger = 200  # for the last replies
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
-        self._socket.rcvhwm = 64
+    def __init__(self, address: Address, gid: int | None = None) -> None:
+        self.listener = Listener(address, gid)
+        self.address, self._socket = self.listener.address, self.listener.socket
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake_lock = threading.Lock()
-        numeric = address.resolve()[0]
-        self._socket.ipv6 = numeric.is_ipv6
-        try:
-            self._socket.bind(numeric.url)
-        except zmq.ZMQError as error:
-            self.close()
-            raise Error(
-                f"cannot listen on {address.url} ({error.strerror}); "
-                "stop what is using it, or choose another --port or --host"
-            ) from None
-        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.address = address._replace(port=Address.parse(bound).port)
 
     def post(self, work: Callable[[], None]) -> None:
         with self._wake_lock:  # once closed, the descriptor's number may be another file's
@@ -74,14 +61,17 @@ class Loop:
 
     def run(self, key: Key, handle: Handler, tick: Callable[[], bool]) -> None:
         """Serve until `tick` returns False."""
+        self.listener.depend_on(segment.DIRECTORY.glob(segment.name_of(key.epoch, "*")))
         poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._wake, zmq.POLLIN)
+        for source in self._socket, self._wake, self.listener.events:
+            poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         while True:
             for source, _ in poller.poll(round(TICK_S * 1000)):
                 if source is self._socket:
                     self._serve(key, handle)
+                elif source is self.listener.events:
+                    self.listener.keep_reserve()
                 else:
                     os.eventfd_read(self._wake)
                     while self._posted:
@@ -93,7 +83,7 @@ class Loop:
 
     def close(self) -> None:
         with self._wake_lock:
-            self._context.destroy()
+            self.listener.close()
             os.close(self._wake)
 
     def _serve(self, key: Key, handle: Handler) -> None:
@@ -112,7 +102,9 @@ class Loop:
         try:
             request = wire.decode_request(data)
             request_id = request.id
-            handle(request.session, _admit(request, key), respond)
+            if isinstance(body := _admit(request, key), Hello):
+                self.listener.check()
+            handle(request.session, body, respond)
         except Exception as error:
             respond(refusal(error))
 

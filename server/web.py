@@ -3,9 +3,12 @@
 import contextlib
 import hmac
 import json
+import logging
 import socket
 import socketserver
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler
@@ -14,25 +17,30 @@ from typing import Any, TypeVar
 from kvshm.server.loop import Loop
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
-from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.key import SECRET_BYTES, Key
 from kvshm.transport.address import Address
+from kvshm.transport.lane import start_thread
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_CONNECTIONS = 32
 _TIMEOUT_S = 5.0
+_ACCEPT_PAUSE_S = 0.02
 _ROUTES = "GET /healthcheck, GET /status, GET /metrics, POST /cache/clear"
 
 
 class Web(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = MAX_CONNECTIONS
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, address: Address, key: Key, loop: Loop, service: Service) -> None:
         self.key, self.service, self._loop = key, service, loop
-        self._slots = threading.Semaphore(MAX_CONNECTIONS)
+        self._has_asked: dict[socket.socket, bool] = {}  # the open connections, oldest first
+        self._lock = threading.Lock()
         numeric = address.resolve()[0]
         self.address_family = socket.AF_INET6 if numeric.is_ipv6 else socket.AF_INET
         try:
@@ -42,7 +50,7 @@ class Web(socketserver.ThreadingTCPServer):
                 f"cannot serve HTTP on port {address.port} of {address.host} ({error.strerror}); "
                 "choose another --http-port, or turn HTTP off with --http-port 0"
             ) from None
-        threading.Thread(target=self.serve_forever, name="kvshm-http", daemon=True).start()
+        start_thread("http", self.serve_forever)
 
     def close(self) -> None:
         self.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread, which otherwise polls
@@ -52,18 +60,60 @@ class Web(socketserver.ThreadingTCPServer):
     def on_loop(self, work: Callable[[], T]) -> T:
         """The index belongs to the loop's thread. So an answer also shows that the loop runs."""
         future: Future[T] = Future()
-        self._loop.post(lambda: future.set_result(work()))
-        return future.result(_TIMEOUT_S)
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Error as error:
+                future.set_exception(bare(error))
+
+        self._loop.post(run)
+        if refusal := future.exception(_TIMEOUT_S):
+            raise bare(refusal)
+        return future.result()
+
+    def health(self) -> dict[str, str]:
+        self._loop.listener.check()
+        return {"status": "healthy"}
+
+    def note_request(self, connection: socket.socket) -> None:
+        with self._lock:
+            if connection in self._has_asked:
+                self._has_asked[connection] = True
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:  # out of descriptors, and the caller would try again at once
+            self._drop_a_silent_one()
+            time.sleep(_ACCEPT_PAUSE_S)
+            raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._slots.acquire(blocking=False)
+        if len(self._has_asked) >= MAX_CONNECTIONS and not self._drop_a_silent_one():
+            return False
+        with self._lock:
+            self._has_asked[request] = False
+        return True
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
-            with contextlib.suppress(ConnectionError):
-                super().finish_request(request, client_address)
-        finally:
-            self._slots.release()
+    def shutdown_request(self, request: Any) -> None:
+        with self._lock:
+            self._has_asked.pop(request, None)
+        super().shutdown_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            log.exception("an HTTP request failed unexpectedly")
+
+    def _drop_a_silent_one(self) -> bool:
+        """The oldest that has not sent a whole request. A probe sends its own at once."""
+        with self._lock:
+            silent = next((each for each, asked in self._has_asked.items() if not asked), None)
+            if silent:
+                del self._has_asked[silent]
+                with contextlib.suppress(OSError):
+                    silent.shutdown(socket.SHUT_RDWR)
+        return bool(silent)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -75,10 +125,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         web = self.server
+        web.note_request(self.connection)
         try:
             match self.command, self.path.partition("?")[0].rstrip("/"):
                 case "GET", "/healthcheck":
-                    self._send_json(200, web.on_loop(lambda: {"status": "healthy"}))
+                    self._send_json(200, web.on_loop(web.health))
                 case "GET", "/status":
                     self._send_json(200, web.on_loop(web.service.status))
                 case "GET", "/metrics":
@@ -92,6 +143,8 @@ class _Handler(BaseHTTPRequestHandler):
                     self._send_json(404, {"error": f"the routes are {_ROUTES}"})
         except TimeoutError:
             self._send_json(503, {"error": "the server is busy or shutting down"})
+        except Error as error:
+            self._send_json(503, {"error": str(error)})
 
     do_POST = do_GET
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-import socket
+import shlex
 from typing import TypeVar
 
 import zmq
@@ -104,7 +104,8 @@ def silence(address: Address, waited_s: float) -> Outage:
 
 
 def absence(what: str, address: Address) -> Absent:
-    return Absent(f"{what}; start one with `kvshm server --port {address.port} --l1-size-gb 4`")
+    where = f"--host {shlex.quote(address.url)}" if address.path else f"--port {address.port}"
+    return Absent(f"{what}; start one with `kvshm server {where} --l1-size-gb 4`")
 
 
 def _find_listener(address: Address) -> Address:
@@ -112,10 +113,15 @@ def _find_listener(address: Address) -> Address:
     _check_descriptors()
     for candidate in address.resolve():
         try:
-            socket.create_connection(candidate, HELLO_TIMEOUT_S).close()
+            candidate.knock(HELLO_TIMEOUT_S)
         except TimeoutError:  # a server that has been stopped for long has a full backlog
             raise _mute(candidate) from None
-        except OSError:
+        except OSError as error:
+            if candidate.path and isinstance(error, PermissionError):
+                raise Error(
+                    f"this user may not open the server's socket {candidate.path}; run both as "
+                    "one user, or start the server with --shm-group and a group of yours"
+                ) from None
             continue
         return candidate
     raise absence(f"no server at {address.url}", address)

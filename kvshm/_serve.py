@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-from kvshm.connector.values import parse_count
 from kvshm.shm_layout.errors import Error
 
 _STOP_TIMEOUT_S = 10.0
@@ -17,24 +17,19 @@ class Server:
 
     url: str
 
-    def __init__(self, l1_size_gb: float, chunk_size: int) -> None:
+    def __init__(self, l1_size_gb: float | str, chunk_size: int, **options: object) -> None:
         self._parent_pid = os.getpid()
-        try:
-            size_gb = float(l1_size_gb)
-        except (TypeError, ValueError):
-            raise Error(f"l1_size_gb is {l1_size_gb!r}; give a number of GiB") from None
-        settings = {
-            "l1_size_gb": size_gb,
-            "chunk_size": parse_count(chunk_size, "chunk_size"),
-            "parent_pid": self._parent_pid,
-        }
+        if l1_size_gb is None or chunk_size is None:
+            name = "l1_size_gb" if l1_size_gb is None else "chunk_size"
+            raise Error(f"{name} is None; give a number, or leave it out")
+        settings = {"l1_size_gb": l1_size_gb, "chunk_size": chunk_size, **options}
         # The child must run this very kvshm, wherever it was imported from.
         start = (
             f"import sys; sys.path[:] = {[str(Path(entry)) for entry in sys.path]!r}; "
             "from kvshm.server.child import main; main()"
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-c", start, json.dumps(settings)],
+            [sys.executable, "-c", start, str(os.getpid()), json.dumps(settings, default=str)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which may still need the server
@@ -45,8 +40,8 @@ class Server:
                 answer = json.loads(output.readline() or "{}")
             if "url" not in answer:
                 reason = answer.get("error", "the server exited at start; its error is above")
-                for name in "l1_size_gb", "chunk_size":  # the server speaks of its flags
-                    reason = reason.replace("--" + name.replace("_", "-"), name)
+                for name in settings:  # the server speaks of its flags
+                    reason = re.sub(rf"--{name.replace('_', '-')}(?![\w-])", name, reason)
                 raise Error(reason)
         except BaseException:
             self.close()
@@ -70,6 +65,27 @@ class Server:
             self._process.wait()
 
 
-def serve(l1_size_gb: float = 1.0, chunk_size: int = 256) -> Server:
-    """Start a server on a free loopback port, and return once it is ready."""
-    return Server(l1_size_gb, chunk_size)
+def serve(
+    l1_size_gb: float | str = 1.0,
+    chunk_size: int = 256,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    eviction_policy: str = "LRU",
+    eviction_trigger_watermark: float = 1.0,
+    keep_l1: str | None = None,
+    http_host: str = "127.0.0.1",
+    http_port: int = 0,
+    shm_group: str | int | None = None,
+    l2: str | os.PathLike[str] | None = None,
+    l2_size_gb: float | str | None = None,
+    l2_deadline_s: float = 0.5,
+    log_level: str = "warning",
+) -> Server:
+    """Start a server, by default on a free loopback port, and return once it is ready.
+
+    The keywords are the flags of `kvshm server`.
+    """
+    if isinstance(l2, os.PathLike):
+        l2 = Path(l2).expanduser().absolute()
+    return Server(**locals())

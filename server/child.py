@@ -1,20 +1,28 @@
-"""The process behind `kvshm.serve`: settings in its argument, one line of JSON back."""
+"""The process behind `kvshm.serve`: its parent's id and its options in, one line of JSON back."""
 
+import dataclasses
 import json
 import logging
 import sys
 
-from kvshm.server.config import Config
+from kvshm.server import logs
 from kvshm.server.main import run
+from kvshm.server.options import Options
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.address import Address
+
+log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    logging.basicConfig(format="kvshm server: %(message)s")
+    parent_pid, options = int(sys.argv[1]), Options(json.loads(sys.argv[2]))
     try:
-        config = Config(address=Address("127.0.0.1", 0), **json.loads(sys.argv[1]))
-        run(config, lambda address: print(json.dumps({"url": address.url}), flush=True))
+        if options.faults:
+            raise Error("\n".join(options.faults))
+        with logs.to_stderr(options.log_level, "kvshm server: %(message)s"):
+            for notice in options.notices:
+                log.warning("%s", notice)
+            config = dataclasses.replace(options.config, parent_pid=parent_pid)
+            run(config, lambda address: print(json.dumps({"url": address.url}), flush=True))
     except Error as error:
         print(json.dumps({"error": str(error)}), flush=True)
         sys.exit(1)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvshm._cli import bench, doctor, server, status
+from kvshm._cli import bench, doctor, lmcache_flags, server, status
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import RELEASE
 
@@ -15,7 +15,10 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
 )
 app.command(cls=server.Command)(server.server)
 app.command()(status.status)
@@ -44,6 +47,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a client's name may be outside the encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        lmcache_flags.check_command(sys.argv[1:])
         app(prog_name="kvshm")
     except Error as error:
-        sys.exit(f"kvshm: {status.printable(error)}")
+        sys.exit("\n".join(f"kvshm: {status.printable(fault)}" for fault in error.args))

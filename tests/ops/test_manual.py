@@ -28,8 +28,8 @@ def test_the_manual_has_every_key_status_field_and_lmcache_flag(start_server, tm
     manual = REFERENCE + (ROOT / "docs/from-lmcache.md").read_text()
     quoted = set(re.findall(r"`([\w.*-]+)`", manual))
     families = tuple(name[:-1] for name in quoted if name.endswith(("_*", ".*")))
-    names = [*settings._KEYS, *settings._REQUEST_KEYS, *server.status(), *lmcache_flags._REFUSED]
-    names += [*lmcache_flags._NOT_NEEDED_SWITCHES, *lmcache_flags._NOT_NEEDED_VALUES]
+    names = [*settings._KEYS, *settings._REQUEST_KEYS, *server.status()]
+    names += [name for name, flag in lmcache_flags.FLAGS.items() if flag.is_refused]
     assert not [name for name in names if name not in quoted and not name.startswith(families)]
 
 

@@ -1,6 +1,8 @@
 """`kvshm.serve`, the package's surface, and the example that needs no vLLM."""
 
+import inspect
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -9,12 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer.main
 
 import kvshm
+from kvshm._cli import app
 from kvshm.shm_layout import segment
 from kvshm.transport.address import Address
 from kvshm.transport.channel import greet
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -41,6 +45,24 @@ def test_serve_applies_its_arguments_and_leaves_nothing_on_close():
     server.close()
 
 
+def test_serve_has_a_keyword_for_each_flag_of_the_server():
+    flags = typer.main.get_command(app).commands["server"].params
+    assert set(inspect.signature(kvshm.serve).parameters) == {flag.name for flag in flags}
+
+
+def test_serve_applies_its_keywords(tmp_path, capfd):
+    options = {"host": f"ipc://{tmp_path}/s", "l2": tmp_path / "l2", "http_port": free_port()}
+    with kvshm.serve(
+        "64MiB", eviction_trigger_watermark=0.5, log_level="info", **options
+    ) as server:
+        assert server.url == options["host"]
+        socket.create_connection(("127.0.0.1", options["http_port"])).close()
+        with kvshm.connect(server.url) as client:
+            stats = client.stats()
+    assert (stats["capacity_bytes"], stats["l2_healthy"]) == (32 << 20, True)
+    assert f"kvshm server: listening on {server.url}" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
@@ -49,6 +71,8 @@ def test_serve_applies_its_arguments_and_leaves_nothing_on_close():
         ({"l1_size_gb": 0}, "l1_size_gb is 0.*at least"),
         ({"l1_size_gb": float("nan")}, "l1_size_gb is nan"),
         ({"l1_size_gb": 1e6}, "does not fit.*lower l1_size_gb"),
+        ({"l2_size_gb": 1}, "^l2_size_gb needs .* in l2$"),
+        ({"port": "any", "eviction_policy": "ARC"}, "(?s)eviction_policy.*port is 'any'"),
         ({"chunk_size": 0}, "chunk_size is 0"),
         ({"chunk_size": 2.5}, "chunk_size is 2.5"),
     ],

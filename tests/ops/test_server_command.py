@@ -4,15 +4,16 @@ import re
 import resource
 import signal
 import socket
+import subprocess
 
 import pytest
 
 import kvshm
-from kvshm._cli import lmcache_flags
+from kvshm.server.options import parse_size_gb
 from kvshm.shm_layout import segment
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
-from tests.support.servers import SMALL, assert_refused, run_kvshm, wait_until
+from tests.support.servers import KVSHM, SMALL, assert_refused, free_port, run_kvshm, wait_until
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -32,6 +33,7 @@ def test_each_store_and_retrieve_is_one_log_line_in_which_names_stay_text(server
     with Route("mapped").client(server, kv, namespace="a\nb\x1b[31m%s") as client:
         client.store(tokens_of(0, 600), range(38)).result(20)
         client.retrieve(tokens_of(0, 256), range(16)).result(20)
+    wait_until(lambda: "retrieved" in server.log)
     lines = re.findall(r"(\w+) (\d+) tokens, (\d+) bytes in [\d.]+ ms for (\S+)", server.log)
     name = r"'a\nb\x1b[31m%s'"
     assert lines == [
@@ -52,6 +54,9 @@ def test_each_store_and_retrieve_is_one_log_line_in_which_names_stay_text(server
         (["--shm-group", "no such group"], "no group"),
         (["--shm-group", 99999999999], "no group"),
         (["--http-host", "localhost:1", "--http-port", 2], "--http-port 2; give only one"),
+        (["--http-host", "ipc:///http", "--http-port", 2], "cannot be a Unix socket"),
+        (["--host", "ipc://kvshm.sock"], "three slashes"),
+        (["--keep-l1", "a/b"], "--keep-l1 is 'a/b'"),
         (["--port", 70000], "not a port"),
         (["--l2-adapter", '{"type": "fs"}'], "use --l2 file:///"),
         (["--l1-size", 3], r"did you mean --l1-size-gb\?"),
@@ -81,37 +86,44 @@ def test_the_server_takes_all_descriptors_and_cleans_up_with_none_left(start_ser
     assert server.shm_names() == []
 
 
-def test_lmcaches_command_runs_and_each_needless_flag_gets_its_line(start_server):
-    needless = [
-        *(["--eviction-ratio", "0.2"], ["--max-workers=4"], ["--max-gpu-workers", "2"]),
-        *(["--max-cpu-workers", "2"], ["--l1-use-lazy"], ["--no-l1-use-lazy"]),
-        *(["--l1-init-size-gb", "20"], ["--supported-transfer-mode", "auto"], ["--shm-name", ""]),
-        *(["--separate-object-groups"], ["--isolated-ipc"], ["--disable-observability"]),
-    ]
-    server = start_server(
-        *("--host", " TCP://localhost ", "--eviction-policy", " lru", "--chunk-size", " 128 "),
-        *("--eviction-trigger-watermark", "0.75", *(word for flag in needless for word in flag)),
-    )
-    assert re.findall(r"(\S+) is not needed: ", server.log) == [
-        f[0].split("=")[0] for f in needless
-    ]
-    status = server.status()
-    assert (status["chunk_size"], status["capacity_bytes"]) == (128, 48 << 20)
+def test_one_start_reports_every_bad_flag():
+    flags = "--transport", "grpc", "--chunk-size", 0, "--nonsense", 3, "--log-level", "loud"
+    result = run_kvshm(*SMALL, *flags, "--eviction-policy", "ARC", "--l2-size-gb", "much")
+    named = [re.search(r"--[\w-]+", line)[0] for line in result.stderr.splitlines()]
+    assert sorted(named) == sorted([*flags[::2], "--eviction-policy", "--l2-size-gb"])
+    assert result.returncode == 1
 
 
 @pytest.mark.parametrize(
-    ("arguments", "pattern"),
+    ("text", "gib"),
     [
-        (["--api-key-file", "keys"], "not supported; remove it"),
-        (["--max-workers"], "lacks its value"),
-        (["--max-workers", "--isolated-ipc"], "lacks its value"),
-        (["--max_workers", "2"], "did you mean --max-workers"),
-        (["stray"], "no option 'stray'"),
+        *[("20", 20), ("20GB", 20), (" 20 gib ", 20), ("20Gi", 20), ("20g", 20), (0.5, 0.5)],
+        *[("512MiB", 0.5), ("512M", 0.5), ("1.5TB", 1536), ("1e2", 100), ("65536kB", 1 / 16)],
     ],
 )
-def test_no_argument_is_ignored_in_silence(arguments, pattern):
-    with pytest.raises(kvshm.Error, match=pattern):
-        lmcache_flags.explain(arguments, [])
+def test_a_size_may_have_a_unit(text, gib):
+    assert parse_size_gb(text, "--size") == gib
+
+
+@pytest.mark.parametrize("text", ["", "GB", "20 bytes", "20B", "1,5", "20GBB"])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(kvshm.Error, match=r"--size is .*such as 20GB"):
+        parse_size_gb(text, "--size")
+
+
+def test_underscores_units_and_the_log_level_take_effect():
+    flags = "--l1_size_gb=48MiB", "--chunk_size", "64", "--http_port", "0", "--log_level", "WARN"
+    command = [*KVSHM, "server", "--port", str(port := free_port()), *flags, "--max_workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "WARNING --max_workers is not needed" in process.stderr.readline()
+            wait_until(lambda: run_kvshm("status", "--url", f"localhost:{port}").returncode == 0)
+            with kvshm.connect(f"localhost:{port}") as client:
+                status = client.stats()
+        finally:
+            process.terminate()
+        assert (status["capacity_bytes"], status["chunk_size"]) == (48 << 20, 64)
+        assert "INFO" not in process.stderr.read()
 
 
 def test_the_server_listens_on_ipv6_loopback(start_server):

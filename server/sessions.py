@@ -43,6 +43,7 @@ class Held:
     lease: Lease
     since: float
     store: m.Store | None
+    loaded_tokens: int = 0  # that a load spares its client
     use: Use = Use.LENT
     after_copy: Resume | None = None
 

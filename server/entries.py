@@ -21,6 +21,8 @@ class Entry:
         "parent",
         "place",
         "previous_sibling",
+        "record",
+        "used_at",
         "writing_ranks",
     )
 
@@ -38,6 +40,13 @@ class Entry:
         self.place: Any = None
         self.older: Any = None  # an entry or None, like the next
         self.newer: Any = None
+        self.record = self.used_at = 0  # a kept pool's own
+
+    def hang_from(self, parent: "Entry") -> None:
+        self.parent, self.next_sibling = parent, parent.first_child
+        if parent.first_child:
+            parent.first_child.previous_sibling = self
+        parent.first_child = self
 
 
 class Entries(Mapping[bytes, Entry]):

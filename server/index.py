@@ -89,10 +89,7 @@ class Index:
             return None
         self.entries.add(entry := Entry(key, self.arena.allocate(size_bytes), ranks))
         if parent:
-            entry.parent, entry.next_sibling = parent, parent.first_child
-            if parent.first_child:
-                parent.first_child.previous_sibling = entry
-            parent.first_child = entry
+            entry.hang_from(parent)
         return entry
 
     def fill(self, entry: Entry, ranks: int) -> bool:

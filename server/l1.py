@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from kvshm.shm_layout import room
 from kvshm.shm_layout.errors import Error
@@ -17,18 +18,21 @@ log = logging.getLogger(__name__)
 
 _RECLAIM_WAIT_S = 10.0
 _RESTART_WAIT_S = 1.0
-_HEADROOM_BYTES = 64 << 10  # the headers
+_HEADROOM_BYTES = 256 << 10  # the headers, and a kept pool's first records
 _PROGRESS_INTERVAL_S = 5.0
 
 
-def check_room(size_bytes: int, after_reclaim: bool) -> None:
+def check_room(size_bytes: int, after_reclaim: bool, had_bytes: int = 0) -> None:
     """Wait a while for room: a predecessor's pool is freed only when its last client unmaps it."""
     deadline = time.monotonic() + (_RECLAIM_WAIT_S if after_reclaim else _RESTART_WAIT_S)
-    while (tightest := min(room.limits())).room_bytes < size_bytes + _HEADROOM_BYTES:
+    while had_bytes < size_bytes:
+        tightest = min(room.limits())
+        if (room_bytes := tightest.room_bytes + had_bytes) >= size_bytes + _HEADROOM_BYTES:
+            return
         if time.monotonic() >= deadline:
             raise Error(
                 f"an L1 of {gib(size_bytes)} does not fit: {tightest.name} has room for "
-                f"{gib(tightest.room_bytes)}; lower --l1-size-gb, or {tightest.remedy}"
+                f"{gib(room_bytes)}; lower --l1-size-gb, or {tightest.remedy}"
             )
         time.sleep(0.1)
 
@@ -38,8 +42,10 @@ def gib(size_bytes: int) -> str:
 
 
 class L1:
-    def __init__(self, epoch: int, size_bytes: int, gid: int | None) -> None:
-        self.pool = OwnedPool(epoch, size_bytes, gid)
+    def __init__(
+        self, epoch: int, size_bytes: int, gid: int | None, kept: Path | None = None
+    ) -> None:
+        self.pool = OwnedPool(epoch, size_bytes, gid, kept)
         self.pinner = Pinner(Span(self.pool.address, size_bytes, SLICE_BYTES), "L1")
         self.capacity_bytes = size_bytes
         self._stop = threading.Event()
@@ -47,8 +53,9 @@ class L1:
         self._pinning_started = False
 
     def start_reserving(self, on_progress: Callable[[], None]) -> None:
-        self.pool.prepare_slice()
-        self._threads.append(start_thread("reserve", self._reserve, on_progress))
+        if not (adopted_bytes := self.pool.ready_bytes):
+            self.pool.prepare_slice()
+        self._threads.append(start_thread("reserve", self._reserve, adopted_bytes, on_progress))
 
     def start_pinning(self, device: Device) -> Pinner:
         """Not before a worker brings a GPU, since a context takes memory on the one it is for."""
@@ -63,7 +70,10 @@ class L1:
             thread.join()
         self.pool.close()
 
-    def _reserve(self, on_progress: Callable[[], None]) -> None:
+    def _reserve(self, adopted_bytes: int, on_progress: Callable[[], None]) -> None:
+        for offset in range(0, adopted_bytes, SLICE_BYTES):
+            if not self._stop.is_set():
+                self.pool.fault_in(offset, min(SLICE_BYTES, adopted_bytes - offset))
         progress = self._progress("reserved")
         while self.pool.ready_bytes < self.capacity_bytes and not self._stop.is_set():
             try:

@@ -1,4 +1,4 @@
-"""Start the server, run it until a signal, and leave nothing behind."""
+"""Start the server, run it until a signal, and leave nothing behind but a kept pool."""
 
 import contextlib
 import gc
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvshm.server import l1 as l1_module
 from kvshm.server.config import Config
+from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1, gib
 from kvshm.server.loop import Loop
 from kvshm.server.service import Service
@@ -41,13 +42,20 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop(config.address)))
+        # The index unlinks its own cycles, and a full collection would walk every entry.
+        gc.set_threshold(700, 10, 1 << 30)
+        keeper = stack.enter_context(contextlib.closing(Keeper(config))) if config.keep_l1 else None
         if reclaimed := key_module.reclaim():
             log.info("reclaimed the shared memory of %d dead servers", reclaimed)
-        l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
+        kept = keeper.open_pool(after_reclaim=reclaimed > 0) if keeper else None
+        if not kept:
+            l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
         key = stack.enter_context(contextlib.closing(Key.create(gid)))
         stack.callback(key_module.unlink_epoch, key.epoch)
-        l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid)))
+        l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
         service = Service(config, key, l1, loop.post)
+        if keeper:
+            keeper.adopt(key, service)
         if config.l2_url is not None:
             service.l2 = _open_l2(config, service, l1, loop)
             stack.callback(service.l2.close)
@@ -59,6 +67,8 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
         def tick() -> bool:
             loop.post(service.tick)  # where a fault is logged, and ends nothing
+            if keeper:
+                loop.post(keeper.tick)
             if len(signals) > 1 and service.sessions.present():
                 log.error("a second signal: leaving without waiting for the copies under way")
                 key_module.unlink_epoch(key.epoch)
@@ -68,9 +78,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
                 return bool(service.sessions.present())  # until their copies have drained
             return True
 
-        # The index unlinks its own cycles, and a full collection would walk every entry.
         gc.freeze()
-        gc.set_threshold(700, 10, 1 << 30)
         host_copy.start_helpers()
         if host_copy.FALLBACK_NOTICE:
             log.warning(host_copy.FALLBACK_NOTICE)

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvshm.server.cache import Cache, Lease
+from kvshm.server.keep.holds import Holds
 from kvshm.server.l1 import L1
 from kvshm.server.loop import Post
 from kvshm.server.tasks import Pause, Resume, Task, advance
@@ -46,10 +47,11 @@ class Held:
     loaded_tokens: int = 0  # that a load spares its client
     use: Use = Use.LENT
     after_copy: Resume | None = None
+    record: int = 0  # its place among a kept pool's holds
 
 
 class ServerSession:
-    def __init__(self, number: int, register: m.Register, post: Post) -> None:
+    def __init__(self, number: int, register: m.Register, post: Post, holds: Holds | None) -> None:
         self.number, self.state = number, State.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
         self.route_name, self.block_bytes = register.route, register.block_bytes
@@ -64,6 +66,9 @@ class ServerSession:
         self.farewells: list[Resume] = []
         self.jobs = 0
         self._post = post
+        # A ring's client never touches L1, and the server's part of its copies dies with it.
+        self._holds = holds if self.route and self.route.may_map_l1 else None
+        self._has_dma = bool(register.runs_dma or register.cuda)  # its own, or the server's for it
         # A thread for each direction: a load never queues behind a store or a stopped peer.
         copies_here = self.route and self.route.open_server
         self.lanes = {direction: Lane(direction) for direction in Direction if copies_here}
@@ -89,10 +94,15 @@ class ServerSession:
             raise Error(f"this client has {MAX_WAITING} copies waiting, the limit; let some finish")
 
     def hold(self, number: int, held: Held) -> None:
+        if self._holds:
+            held.record = self._holds.record(self.number, held.lease, self._has_dma)
         self.held[number] = held
 
     def let_go(self, number: int) -> Lease:
-        return self.held.pop(number).lease
+        held = self.held.pop(number)
+        if self._holds:
+            self._holds.erase(held.record)
+        return held.lease
 
     def on_lane(self, direction: Direction, job: Job) -> Pause:
         """The task is resumed with the job's error, or None."""
@@ -121,6 +131,7 @@ class Sessions:
     ) -> None:
         self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
         self._post, self._clock = post, clock
+        self.holds: Holds | None = None  # of a kept pool
         self._all: dict[int, ServerSession] = {}
         self._stopping = False
 
@@ -139,7 +150,7 @@ class Sessions:
             raise Error("a session registers once, and only while it holds its lock")
         if len(self._all) >= MAX_SESSIONS:
             raise Error(f"the server has {MAX_SESSIONS} clients, the limit; close some")
-        session = self._all[number] = ServerSession(number, register, self._post)
+        session = self._all[number] = ServerSession(number, register, self._post, self.holds)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)
             if error := (yield session.on_lane(Direction.LOAD, lambda: opening)):

@@ -21,6 +21,7 @@ from kvshm.shm_layout.errors import Error
 SERVER = 0
 SECRET_BYTES = 32
 
+_TO_THE_END = 0
 _FLOCK = struct.Struct("hhqqi4x")
 _NAME = re.compile(r"kvshm-([0-9a-f]{16})-key")
 _open_keys: set["Key"] = set()
@@ -44,7 +45,7 @@ class Key:
                 os.pwrite(fd, secrets.token_bytes(SECRET_BYTES), segment.FIELDS_OFFSET)
                 key = cls(fd, epoch)
             # Until it was locked, another starting server could take it for a dead one's.
-            if _lock(fd, SERVER) and os.fstat(fd).st_nlink:
+            if lock(fd, SERVER) and os.fstat(fd).st_nlink:
                 return key
             key.close()
 
@@ -57,15 +58,15 @@ class Key:
     def hold(self) -> int:
         """Return a new session id, which counts as alive until `close` or this process's death."""
         holder = 1 + secrets.randbits(62)
-        if not _lock(self._fd, holder):
+        if not lock(self._fd, holder):
             raise Error("the server's key segment is locked by a stranger; restart the server")
         return holder
 
     def is_alive(self, holder: int) -> bool:
-        if self._fd < 0:
-            return False
-        found = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _request(holder))
-        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+        return self._fd >= 0 and is_locked(self._fd, holder)
+
+    def has_sessions(self) -> bool:
+        return is_locked(self._fd, SERVER + 1, _TO_THE_END)
 
     def close(self) -> None:
         with _fork_guard:
@@ -93,22 +94,27 @@ def reclaim() -> int:
             continue
         # Another user's segments are theirs to reclaim, and another starter may be quicker.
         with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
-            if _lock(file.fileno(), SERVER):
+            if lock(file.fileno(), SERVER):
                 unlink_epoch(int(match[1], 16))
                 reclaimed += 1
     return reclaimed
 
 
-def _request(holder: int) -> bytes:
-    return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, holder, 1, 0)
+def is_locked(fd: int, first: int, count: int = 1) -> bool:
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _request(first, count))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
-def _lock(fd: int, holder: int) -> bool:
+def lock(fd: int, holder: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(holder))
     except BlockingIOError:
         return False
     return True
+
+
+def _request(first: int, count: int = 1) -> bytes:
+    return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, first, count, 0)
 
 
 def _drop_inherited_locks() -> None:

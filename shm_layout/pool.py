@@ -1,13 +1,14 @@
 """The L1 segment.
 
-    64            72      4096
-    | ready_bytes | ...   | slice 0 | slice 1 | ...
+    64            72              80      4096
+    | ready_bytes | id, if kept   | ...   | slice 0 | slice 1 | ...
 
 The server reserves the payload a slice at a time and advances `ready_bytes`. Nobody touches a page
 past it. Only the server knows which bytes belong to which entry.
 """
 
 import os
+from pathlib import Path
 
 from kvshm.shm_layout import segment
 from kvshm.shm_layout.mapping import HUGE_PAGE_BYTES, Mapping
@@ -42,9 +43,11 @@ class Pool:
 class OwnedPool(Pool):
     """The server's side, which makes the pool ready."""
 
-    def __init__(self, epoch: int, size_bytes: int, gid: int | None = None) -> None:
-        name = segment.name_of(epoch, "l1")
-        self._fd = segment.create(name, segment.Kind.POOL, epoch, size_bytes, gid)
+    def __init__(
+        self, epoch: int, size_bytes: int, gid: int | None = None, kept: Path | None = None
+    ) -> None:
+        settings = segment.name_of(epoch, "l1"), segment.Kind.POOL, epoch, size_bytes, gid
+        self._fd = segment.take_over(kept, *settings) if kept else segment.create(*settings)
         super().__init__(self._fd, size_bytes)
 
     def prepare_slice(self) -> int:

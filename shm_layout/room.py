@@ -1,5 +1,6 @@
 """How much shared memory can be had without a SIGBUS or the out-of-memory killer."""
 
+import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,12 @@ from typing import NamedTuple
 from kvshm.shm_layout import segment
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_HARD = "the cgroup memory limit", "raise that limit (Docker: --memory; systemd: MemoryMax)"
+# Shared memory cannot be reclaimed, so past this one the kernel all but stops the server.
+_HIGH = "the cgroup memory limit memory.high", "raise that limit (systemd: MemoryHigh)"
+# What a byte of pool costs besides: page tables, 8 bytes a small page, and the index, which takes
+# about 400 bytes an entry. Entries are rarely under 100 KiB.
+_OVERHEAD = 1 / 512 + 1 / 256
 
 
 class Limit(NamedTuple):
@@ -17,35 +24,35 @@ class Limit(NamedTuple):
 
 
 def limits() -> list[Limit]:
-    found = [
-        Limit(
-            shutil.disk_usage(segment.DIRECTORY).free,
-            str(segment.DIRECTORY),
-            "enlarge it (Docker: --shm-size or --ipc=host; Kubernetes: an emptyDir with medium "
-            f"Memory; a host: mount -o remount,size=SIZE {segment.DIRECTORY})",
-        ),
-        Limit(_table(Path("/proc/meminfo"))["MemAvailable:"] << 10, "memory", "free some memory"),
-    ]
-    remedy = "raise that limit (Docker: --memory; systemd: MemoryMax)"
-    return found + [Limit(room, "the cgroup memory limit", remedy) for room in _cgroup_rooms()]
+    """The largest pool that each allows: /dev/shm first, then the limits on memory."""
+    shm = Limit(
+        shutil.disk_usage(segment.DIRECTORY).free,
+        str(segment.DIRECTORY),
+        "enlarge it (Docker: --shm-size or --ipc=host; Kubernetes: an emptyDir with medium "
+        f"Memory; a host: mount -o remount,size=SIZE {segment.DIRECTORY})",
+    )
+    free = Limit(_table(Path("/proc/meminfo"))["MemAvailable:"] << 10, "memory", "free some memory")
+    memory = [free, *_cgroup_limits()]
+    return [shm, *(it._replace(room_bytes=int(it.room_bytes / (1 + _OVERHEAD))) for it in memory)]
 
 
-def _cgroup_rooms() -> Iterator[int]:
+def _cgroup_limits() -> Iterator[Limit]:
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            root, files = _CGROUPS, ("memory.max", "memory.current", "")
+            root, usage = _CGROUPS, ("memory.current", "")
+            kinds = {"memory.max": _HARD, "memory.high": _HIGH}
         elif "memory" in controllers.split(","):
-            root = _CGROUPS / "memory"
-            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            root, usage = _CGROUPS / "memory", ("memory.usage_in_bytes", "total_")
+            kinds = {"memory.limit_in_bytes": _HARD}
         else:
             continue
         # Any ancestor can set the limit, and a container sees its own group as the root.
         own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            if (room := _cgroup_room(root / group, *files)) is not None:
-                yield room
+        for group, limit_file in itertools.product((own, *own.parents), kinds):
+            if (room := _cgroup_room(root / group, limit_file, *usage)) is not None:
+                yield Limit(room, *kinds[limit_file])
 
 
 def _cgroup_room(group: Path, limit_file: str, usage_file: str, prefix: str) -> int | None:

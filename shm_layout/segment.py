@@ -4,7 +4,7 @@
     | magic  | version | kind | epoch | payload_bytes | (reserved) | kind's fields | payload ...
 
 Integers are little-endian. A segment belongs to one epoch and is never shrunk or reused, since
-either would kill a process that still maps it.
+either would kill a process that still maps it. Only a kept pool passes to a later epoch.
 """
 
 import contextlib
@@ -30,6 +30,8 @@ class Kind(enum.IntEnum):
     KEY = 1
     POOL = 2
     RING = 3
+    ENTRIES = 4
+    HOLDS = 5
 
 
 def name_of(epoch: int, part: str) -> str:
@@ -55,6 +57,20 @@ def create(name: str, kind: Kind, epoch: int, payload_bytes: int, gid: int | Non
                 f"this user may not share memory with group {gid}; join that group, "
                 "or give --shm-group one of yours"
             ) from error
+        raise _cannot_create(error) from error
+    return fd
+
+
+def take_over(
+    path: Path, name: str, kind: Kind, epoch: int, payload_bytes: int, gid: int | None
+) -> int:
+    """Like `create`, but the name is a second one for a file that is there."""
+    try:
+        os.link(path, DIRECTORY / name)
+        fd = os.open(DIRECTORY / name, os.O_RDWR)
+        share(fd, gid)
+        os.pwrite(fd, _HEADER.pack(MAGIC, VERSION, kind, epoch, payload_bytes), 0)
+    except OSError as error:
         raise _cannot_create(error) from error
     return fd
 

@@ -94,24 +94,25 @@ class Child:
 class Server(Child):
     """`kvshm server` with 32 MiB, in which traps can be set."""
 
-    def __init__(self, log_path):
-        self._log_path = log_path
+    def __init__(self, log_path, kept_name=None):
+        self._log_path, self.kept_name = log_path, kept_name
         self._epochs, self.port = [], free_port()
         self.start()
 
-    def start(self, *flags):
-        """Also starts it again, on the same port."""
+    def launch(self, *flags, prepare=None):
+        """Return whether it came to listen. `prepare` is the first thing that it runs."""
         if self._epochs:
             super().close()
         self._log_path.write_text("")
         flags = ["--port", self.port, "--http-port", 0, "--l1-size-gb", 1 / 32, *flags]
-        super().__init__(_serve, self._log_path, [*map(str, flags)])
+        flags += ["--keep-l1", self.kept_name] if self.kept_name else []
+        super().__init__(_serve, self._log_path, [*map(str, flags)], prepare)
+        wait_until(lambda: "listening on" in self.log or not self.is_alive(), WAIT_S)
+        return self.is_alive()
 
-        def listening():
-            assert self.is_alive(), self.log
-            return re.search(r"listening on tcp://\S+:(\d+)", self.log)
-
-        self.port = int(wait_until(listening, WAIT_S)[1])
+    def start(self, *flags, prepare=None):
+        """Also starts it again, on the same port."""
+        assert self.launch(*flags, prepare=prepare), self.log
         self.address = Address("127.0.0.1", self.port)
         self.url = self.address.url
         _, self.epoch, _ = greet(self.address)
@@ -137,7 +138,8 @@ class Server(Child):
 
 def mapped_segments(pid):
     """Rings and pools, with or without a name."""
-    return sorted(set(re.findall(r"/dev/shm/(kvshm-\S+)", Path(f"/proc/{pid}/maps").read_text())))
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    return sorted(set(re.findall(r"/dev/shm/(kvshm-(?!kept)\S+)", maps)))
 
 
 def descriptors(pid):
@@ -168,11 +170,13 @@ def _obey(pipe):
             pipe.send((traceback.format_exc(), None))
 
 
-def _serve(pipe, log_path, flags):
+def _serve(pipe, log_path, flags, prepare):
     with open(log_path, "a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     traps.watch_server()
+    if prepare:
+        prepare()
     threading.Thread(target=_obey, args=(pipe,), daemon=True).start()
     sys.argv = ["kvshm", "server", *flags]
     _cli.main()

@@ -4,11 +4,21 @@ import pytest
 
 from tests.faults import engine, traps
 from tests.faults.children import Child, Server
+from tests.support.kept import own_name
 
 
 @pytest.fixture
-def server(tmp_path):
-    with contextlib.closing(Server(tmp_path / "server.log")) as server:
+def kept():
+    """Whether the server keeps its pool. Tests override it."""
+    return False
+
+
+@pytest.fixture
+def server(tmp_path, kept):
+    with (
+        own_name() as name,
+        contextlib.closing(Server(tmp_path / "server.log", name if kept else None)) as server,
+    ):
         yield server
 
 

@@ -17,6 +17,7 @@ CHUNK_TOKENS, CHUNK_BLOCKS = 256, 16
 POOL_CHUNKS = 32  # of 1 MiB, in the smallest pool
 PROMPT_CHUNKS = 10  # more than a ring holds
 PROMPT_TOKENS = PROMPT_CHUNKS * CHUNK_TOKENS
+CHURNED = range(8000, 8005)
 MAPPED, RING = Route("mapped"), Route("ring")
 
 _engine = None  # of a child
@@ -115,10 +116,9 @@ def bytes_of(chunks):
     return hashlib.sha256(b"".join(p.numpy().tobytes() for c in chunks for p in c)).digest()
 
 
-def assert_pool_is_whole(server):
+def assert_pool_is_whole(server, prompts=range(9000, 9004)):
     """No lease is left, and every byte of the pool can hold a new chunk."""
     wait_until(lambda: server.status()["leased_chunks"] == 0)
-    prompts = range(9000, 9004)
     chunks = POOL_CHUNKS // len(prompts)
     with Engine(server.url) as engine:
         for prompt in prompts:
@@ -130,9 +130,9 @@ def assert_pool_is_whole(server):
 
 def churn(engine):
     """Overwrite all of the pool that is not leased."""
-    for prompt in range(8000, 8005):
+    for prompt in CHURNED:
         assert engine.store(prompt, 8) == 8 * CHUNK_TOKENS
-    assert engine.load(8004) == 8 * CHUNK_TOKENS
+    assert engine.load(CHURNED[-1]) == 8 * CHUNK_TOKENS
 
 
 # For `Child.run`

@@ -70,6 +70,7 @@ def footprint(pid):
 
 @pytest.mark.full
 @pytest.mark.cuda
+@pytest.mark.parametrize("kept", [False, True], ids=["plain", "kept"])
 @pytest.mark.timeout(DURATION_S + 300)
 def test_a_soak_brings_no_wrong_byte_and_no_growth(server, start_client, tmp_path):
     chance, tally, failures = random.Random(0), collections.Counter(), tmp_path / "failures"
@@ -92,6 +93,12 @@ def test_a_soak_brings_no_wrong_byte_and_no_growth(server, start_client, tmp_pat
         server.kill()
         time.sleep(chance.choice([0, 0, 2]))
         server.start()
+
+    def replace_server_under_a_stopped_client():
+        (client := chance.choice(clients)).pause()
+        replace_server()
+        time.sleep(chance.choice([0.2, 3]))
+        client.resume()
 
     def pause(process):
         process.pause()
@@ -128,9 +135,10 @@ def test_a_soak_brings_no_wrong_byte_and_no_growth(server, start_client, tmp_pat
 
     clients = [start(number) for number in range(8)]
     survivable = [replace_client] * 6 + [pause_client, pause_server]
-    run_for(0.15, *survivable, *[replace_server] * 3)
+    restarts = [replace_server, replace_server_under_a_stopped_client] * 2
+    run_for(0.15, *survivable, *restarts)
     before = {f"client {n}": footprint(clients[n].pid) for n in range(4)}
-    run_for(0.35, *survivable, *[replace_server] * 3)
+    run_for(0.35, *survivable, *restarts)
     run_for(0.1, *survivable)
     before["server"] = footprint(server.pid)
     run_for(0.4, *survivable)

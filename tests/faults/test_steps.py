@@ -1,12 +1,27 @@
-"""SIGKILL and SIGSTOP of each side, at each step of the protocol, on each route."""
+"""SIGKILL and SIGSTOP of each side, at each step of the protocol, on each route.
+
+Each case runs with and without --keep-l1.
+"""
+
+import dataclasses
 
 import pytest
 
 import kvshm
+from kvshm.server.keep.holds import Holds
 from kvshm.transport.connection import SILENCE_S
 from tests.faults import traps
 from tests.faults.children import mapped_segments
-from tests.faults.engine import PROMPT_TOKENS, Engine, assert_pool_is_whole, churn, method
+from tests.faults.engine import (
+    CHURNED,
+    MAPPED,
+    PROMPT_CHUNKS,
+    PROMPT_TOKENS,
+    Engine,
+    assert_pool_is_whole,
+    churn,
+    method,
+)
 from tests.support.routes import ROUTES
 from tests.support.servers import wait_until
 
@@ -33,25 +48,35 @@ SAMPLE = {
         "cuda_ipc-server-copying-load",
     ],
     "stop_server": ["ring-server-copying-store", "cuda_ipc-server-got-Copy_load"],
+    "hand_over": [
+        "mapped-client-heard-Store-kept",
+        "mapped-client-copying-load-kept",
+        "ring-server-copying-store-kept",
+    ],
 }
 
 
-def at_every_step(fault):
+def at_every_step(fault, kept_or_not=(False, True)):
     cases = {
-        f"{route.id}-{step}": (route, step)
+        f"{route.id}-{step}{'-kept' * kept}": (route, step, kept)
+        for kept in kept_or_not
         for route in ROUTES
         for step in traps.steps_of(*route.values)
     }
     assert set(SAMPLE[fault]) <= set(cases)
     parameters = []
-    for name, (route, step) in cases.items():
+    for name, (route, step, kept) in cases.items():
         marks = [*route.marks, *([] if name in SAMPLE[fault] else [pytest.mark.full])]
-        parameters.append(pytest.param(*route.values, step, id=name, marks=marks))
-    return pytest.mark.parametrize(("route", "step"), parameters)
+        parameters.append(pytest.param(*route.values, step, kept, id=name, marks=marks))
+    return pytest.mark.parametrize(("route", "step", "kept"), parameters)
 
 
 @pytest.fixture
 def client(server, start_client, route, step):
+    return stopped_at(server, start_client, route, step)
+
+
+def stopped_at(server, start_client, route, step):
     """A client on its way through a store and a load, with one side stopped at the step."""
     with Engine(server.url) as writer:
         writer.store(CACHED)
@@ -92,6 +117,50 @@ def test_a_killed_server_ends_every_transfer(server, client, route, step):
     outcomes = client.result()
     assert all(isinstance(o, kvshm.Error) or o in (None, PROMPT_TOKENS) for o in outcomes)
     server.start()
+    if server.kept_name:
+        with Engine(server.url) as reader:
+            assert reader.load(CACHED) == PROMPT_TOKENS
+            assert reader.load(NEW) == PROMPT_TOKENS or outcomes[1:2] != [PROMPT_TOKENS]
+    assert_recovers(server, client)
+
+
+@at_every_step("hand_over", [True])
+def test_a_client_that_is_stopped_across_restarts_keeps_its_space(server, client, route, step):
+    hand_over(server, client)
+
+
+def forget_what_is_held():
+    record = Holds.record
+    Holds.record = lambda holds, session, lease, dma: record(
+        holds, session, dataclasses.replace(lease, extents=b""), dma
+    )
+
+
+@pytest.mark.parametrize("kept", [True])
+@pytest.mark.parametrize("request_name", ["Store", "Retrieve"])
+def test_without_its_hold_that_client_would_bring_wrong_bytes(server, start_client, request_name):
+    server.run(forget_what_is_held)
+    client = stopped_at(server, start_client, MAPPED, traps.Step("client", "heard", request_name))
+    with pytest.raises(AssertionError, match="wrong bytes"):
+        hand_over(server, client)
+
+
+def hand_over(server, client):
+    client.pause()
+    for _ in range(2):
+        server.kill()
+        server.start()
+    with Engine(server.url) as other:
+        assert other.load(CACHED) == PROMPT_TOKENS
+        assert other.load(NEW) in (0, PROMPT_TOKENS)
+        churn(other)
+        status = server.status()
+        assert status["used_bytes"] == status["capacity_bytes"]
+        assert status["leased_chunks"] <= PROMPT_CHUNKS, "no more than its own space"
+        client.resume()
+        client.result()
+        for prompt in CHURNED:
+            other.load(prompt)
     assert_recovers(server, client)
 
 

@@ -1,0 +1,137 @@
+"""Space that another process may touch stays out of use, whichever server lent it.
+
+A lease's hold is recorded before the reply that grants it, and erased when the lease ends. A server
+that finds one leases what it covers, until the lock of the hold's session has gone.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from kvshm.server.cache import Cache, Lease
+from kvshm.server.index import Entry, Index
+from kvshm.server.keep.entries import encode
+from kvshm.server.keep.legacy import Legacy, packed, runs
+from kvshm.shm_layout import arena
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.kept import EVERY_SESSION, Files, Hold
+from kvshm.shm_layout.records import Records
+from kvshm.transport.connection import DMA_GRACE_S
+from kvshm.transport.plan import Direction
+
+log = logging.getLogger(__name__)
+
+
+class Holds:
+    """This server's own."""
+
+    def __init__(self, file: Records, epoch: int, cache: Cache) -> None:
+        self._file, self._epoch, self._cache = file, epoch, cache
+        self.erase = file.erase
+
+    def record(self, session: int, lease: Lease, has_dma: bool) -> int:
+        """A lease that cannot be recorded ends here."""
+        dma = has_dma and lease.direction is Direction.STORE
+        try:
+            return self._file.write(encode(Hold(self._epoch, session, dma, lease.extents)))
+        except OSError as error:
+            self._cache.release(lease)
+            raise Error(
+                f"the kept pool cannot record a lease ({error.strerror}); make room in /dev/shm"
+            ) from None
+
+
+class _Holder(NamedTuple):
+    epoch: int
+    session: int
+    dma: bool
+
+
+@dataclass
+class _Space:
+    places: list[int] = field(default_factory=list)
+    extents: list[bytes] = field(default_factory=list)
+    leased: list[Entry] = field(default_factory=list)
+    dead_since: float = math.inf
+
+
+class OldHolds:
+    """Those of earlier servers' clients."""
+
+    def __init__(
+        self, files: Files, legacy: Legacy, index: Index, clock: Callable[[], float]
+    ) -> None:
+        self._files, self._index, self._clock = files, index, clock
+        self._file, self._keys = legacy.opened.holds, legacy.opened.keys
+        self._spaces: dict[_Holder, _Space] = {}
+        if legacy.holds.unreadable:
+            self._hold_everything(legacy)
+        for place, hold in legacy.holds.records.items():
+            space = self._spaces.setdefault(_Holder(hold.epoch, hold.session, hold.dma), _Space())
+            space.places.append(place)
+            space.extents.append(hold.extents)
+        self._share_out(legacy.opened.ready_bytes)
+
+    @property
+    def clients(self) -> int:
+        return len({holder[:2] for holder in self._spaces})
+
+    def tick(self) -> None:
+        for holder, space in list(self._spaces.items()):
+            key, session = self._keys[holder.epoch], holder.session
+            if key.has_sessions() if session == EVERY_SESSION else key.is_alive(session):
+                continue
+            space.dead_since = min(space.dead_since, self._clock())
+            if self._clock() >= space.dead_since + DMA_GRACE_S * holder.dma:
+                for place in self._spaces.pop(holder).places:
+                    self._file.erase(place)
+                for entry in space.leased:
+                    self._index.unlease(entry)
+        for epoch in self._keys.keys() - {holder.epoch for holder in self._spaces}:
+            self._keys.pop(epoch).close()
+            self._files.key(epoch).unlink(missing_ok=True)
+
+    def _hold_everything(self, legacy: Legacy) -> None:
+        """A damaged hold may be anyone's, on anything. That is recorded before it is erased."""
+        log.warning(
+            "a record of who uses the kept pool is damaged, so none of its space is reused until "
+            "every client of the earlier servers has let go; resume or kill any that is stopped"
+        )
+        for epoch in self._keys:
+            hold = Hold(epoch, EVERY_SESSION, True, packed(0, legacy.opened.ready_bytes))
+            legacy.holds.records[self._file.write(encode(hold))] = hold
+        for place in legacy.holds.unreadable:
+            self._file.erase(place)
+
+    def _share_out(self, ready_bytes: int) -> None:
+        """Cut the pool at every edge. A part is an entry's, or else held, or else free."""
+        entries = [entry for part in self._index.entries.parts for entry in part.values()]
+        starts, ends = runs([entry.extents for entry in entries])
+        held = runs([extents for space in self._spaces.values() for extents in space.extents])
+        edges = np.unique(np.concatenate([[0, ready_bytes], starts, ends, *held]))
+        offsets = edges.tolist()
+
+        def parts(extents: list[bytes]) -> list[range]:
+            return list(map(range, *(edges.searchsorted(it).tolist() for it in runs(extents))))
+
+        owners: list[Entry | None] = [None] * (len(edges) - 1)
+        by_extent = [it for it in entries for _ in range(len(it.extents) // arena.EXTENT.size)]
+        for entry, span in zip(by_extent, parts([it.extents for it in entries]), strict=True):
+            for part in span:
+                owners[part] = entry
+        for space in self._spaces.values():
+            for part in set().union(*parts(space.extents)):
+                # An entry without a key is a removed one, whose bytes go with its last lease.
+                owner = owners[part] = owners[part] or Entry(
+                    b"", packed(*offsets[part : part + 2]), 0
+                )
+                self._index.lease(owner)
+                space.leased.append(owner)
+        self._index.arena.size_bytes = ready_bytes
+        for part, unowned in enumerate(owners):
+            if not unowned:
+                self._index.arena.free(packed(*offsets[part : part + 2]))

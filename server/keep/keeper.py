@@ -1,0 +1,110 @@
+"""Claim a name, and adopt its pool or begin anew. It may be killed at any line."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvshm.server.config import Config
+from kvshm.server.keep import entries
+from kvshm.server.keep.holds import Holds, OldHolds
+from kvshm.server.keep.legacy import Legacy
+from kvshm.server.l1 import check_room, gib
+from kvshm.server.service import Service
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.kept import OwnedFiles, Settings
+from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.records import Unusable
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Its methods are the steps of a start, in their order."""
+
+    _legacy: Legacy
+    _old_holds: OldHolds
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._name = config, config.kept_name or ""
+        with self._explained():
+            self._files = OwnedFiles(self._name)
+
+    def open_pool(self, after_reclaim: bool) -> Path:
+        files, size_bytes = self._files, self._config.pool_bytes
+        # First, so that a size that was mistyped and can never fit costs nothing.
+        check_room(size_bytes, after_reclaim, had_bytes := files.taken_bytes())
+        with self._explained():
+            try:
+                self._legacy = Legacy(files.open(size_bytes))
+                return files.pool
+            except Unusable as reason:
+                if had_bytes:
+                    log.warning(
+                        "unlinked the kept pool %r, as %s; starting empty", self._name, str(reason)
+                    )
+            files.discard()
+            check_room(size_bytes, after_reclaim or had_bytes > 0)
+            files.create(size_bytes)
+            self._legacy = Legacy(files.open(size_bytes))
+            return files.pool
+
+    def adopt(self, key: Key, service: Service) -> None:
+        legacy, index = self._legacy, service.cache.index
+        del self._legacy
+        with self._explained():
+            self._files.keep_key(key.epoch)
+            for place in legacy.entries.unreadable:
+                legacy.opened.entries.erase(place)
+            self._note_settings(legacy)
+            orphans = entries.restore(index, legacy.opened.entries, legacy.stored)
+            self._old_holds = OldHolds(self._files, legacy, index, time.monotonic)
+            if not legacy.opened.ready_bytes:
+                legacy.opened.holds.grow()  # while there is certainly room
+        for orphan in orphans:
+            index.drop(orphan)
+        service.sessions.holds = Holds(legacy.opened.holds, key.epoch, service.cache)
+        self.tick()
+        self._report(legacy, index.whole_entries, index.arena.used_bytes)
+
+    def tick(self) -> None:
+        self._old_holds.tick()
+
+    def close(self) -> None:
+        """A start that failed before it had a pool leaves nothing."""
+        if not self._files.taken_bytes() and self._files.is_own():
+            self._files.discard()
+            self._files.entries.unlink()
+
+    def _note_settings(self, legacy: Legacy) -> None:
+        settings, file = Settings(self._config.chunk_size), legacy.opened.entries
+        for place, record in legacy.entries.records.items():
+            if isinstance(record, Settings):
+                file.erase(place)
+                if record != settings:
+                    log.warning(
+                        "the kept pool was filled with --chunk-size %d; those chunks will not be "
+                        "hit, and go as room is needed",
+                        record.chunk_tokens,
+                    )
+        file.write(entries.encode(settings))
+
+    def _report(self, legacy: Legacy, chunks: int, used_bytes: int) -> None:
+        if not legacy.opened.ready_bytes:
+            return log.info("L1 is kept as %r, and starts empty", self._name)
+        log.info("adopted the kept pool %r: %d chunks, %s", self._name, chunks, gib(used_bytes))
+        if damaged := len(legacy.entries.unreadable):
+            log.warning("%d of its records were damaged, and their chunks are lost", damaged)
+        if clients := self._old_holds.clients:
+            log.info("%d clients of earlier servers keep their space until they let go", clients)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Error(
+                f"cannot use the kept pool {self._name!r} ({error}); run as the user who made it, "
+                "with room in /dev/shm, or give --keep-l1 another name"
+            ) from None

@@ -1,0 +1,160 @@
+"""The files of a pool that outlives its server, and what their records say.
+
+    kvshm-kept-NAME.l1          the pool
+    kvshm-kept-NAME.entries     a record for each whole entry; the name's server locks byte 0
+    kvshm-kept-NAME.holds       a record for each lease whose space another process may touch
+    kvshm-kept-NAME.EPOCH.key   the key of each epoch that a hold may belong to, for its locks
+
+The pool and the keys are second names of an epoch's own segments. So clients need not know that a
+pool is kept, and whoever reclaims a dead epoch's names takes nothing away.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import struct
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from kvshm.shm_layout import key, segment
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import SLICE_BYTES
+from kvshm.shm_layout.records import Records, Unusable
+from kvshm.shm_layout.segment import HEADER_BYTES, Kind
+
+EVERY_SESSION = 0
+
+_FILE = re.compile(r"kvshm-kept-(.+)\.(?:l1|entries|holds|([0-9a-f]{16})\.key)")
+_POOL_HEADER = struct.Struct("<16xQ40xQQ")  # epoch, ready_bytes, id
+_ID_OFFSET = 72
+_HANDOVER_WAIT_S = 2.0  # a process with a large pool takes a while to end
+
+
+class Record(Struct, array_like=True, gc=False):
+    """A MessagePack array that starts with its tag. Readers skip fields that they do not know."""
+
+
+class Stored(Record, tag=0):
+    key: bytes
+    parent_key: bytes  # or empty
+    extents: bytes
+
+
+class Hold(Record, tag=1):
+    epoch: int
+    session: int  # the byte of that epoch's key whose lock ends the hold
+    dma: bool  # writes may land for a while after that
+    extents: bytes
+
+
+class Settings(Record, tag=2):
+    chunk_tokens: int
+
+
+class Opened(NamedTuple):
+    ready_bytes: int
+    entries: Records
+    holds: Records
+    keys: dict[int, key.Key]  # by epoch
+
+
+class Files:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pool, self.entries, self.holds = map(self._path, ("l1", "entries", "holds"))
+
+    @classmethod
+    def every(cls) -> list["Files"]:
+        matches = filter(None, map(_FILE.fullmatch, os.listdir(segment.DIRECTORY)))
+        return [cls(name) for name in sorted({match[1] for match in matches})]
+
+    def key(self, epoch: int) -> Path:
+        return self._path(f"{epoch:016x}.key")
+
+    def epochs(self) -> list[int]:
+        matches = filter(None, map(_FILE.fullmatch, os.listdir(segment.DIRECTORY)))
+        return [int(match[2], 16) for match in matches if match[1] == self.name and match[2]]
+
+    def taken_bytes(self) -> int:
+        """Of memory, by the pool's payload."""
+        try:
+            return max(0, self.pool.stat().st_blocks * 512 - HEADER_BYTES)
+        except FileNotFoundError:
+            return 0
+
+    def is_claimed(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), open(self.entries, "rb") as file:
+            return key.is_locked(file.fileno(), key.SERVER)
+        return False
+
+    def _path(self, part: str) -> Path:
+        return segment.DIRECTORY / f"kvshm-kept-{self.name}.{part}"
+
+
+class OwnedFiles(Files):
+    """The name is this process's until it ends: only then can none of its threads write L1."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        deadline = time.monotonic() + _HANDOVER_WAIT_S
+        while True:
+            self._fd = os.open(self.entries, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            if os.fstat(self._fd).st_uid != os.geteuid():
+                raise PermissionError(f"{self.entries} is another user's")
+            if key.lock(self._fd, key.SERVER) and os.fstat(self._fd).st_nlink:
+                return
+            os.close(self._fd)
+            if time.monotonic() >= deadline:
+                raise Error(
+                    f"another server has the kept pool {name!r}; stop that server first, "
+                    "or give --keep-l1 another name"
+                )
+            time.sleep(0.02)
+
+    def open(self, size_bytes: int) -> Opened:
+        try:
+            with open(self.pool, "rb") as file:
+                header, file_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
+            holds_fd = os.open(self.holds, os.O_RDWR)
+        except FileNotFoundError as error:
+            raise Unusable(f"{error.filename} is missing") from None
+        epoch, ready_bytes, pool_id = _POOL_HEADER.unpack_from(header.ljust(HEADER_BYTES))
+        try:
+            found_bytes = segment.check_header(header, file_bytes, Kind.POOL, epoch)
+        except Error:
+            raise Unusable("its header is damaged, or of an unknown version") from None
+        entries = Records(self._fd, Kind.ENTRIES, pool_id, found_bytes)
+        holds = Records(holds_fd, Kind.HOLDS, pool_id, found_bytes)
+        if found_bytes != size_bytes:
+            raise Unusable(f"it has {found_bytes} bytes, and --l1-size-gb gives {size_bytes}")
+        is_whole_slices = ready_bytes == size_bytes or not ready_bytes % SLICE_BYTES
+        if ready_bytes > min(size_bytes, self.taken_bytes()) or not is_whole_slices:
+            raise Unusable("some of its pages are gone")
+        keys = {it: key.Key(os.open(self.key(it), os.O_RDWR), it) for it in self.epochs()}
+        return Opened(ready_bytes, entries, holds, keys)
+
+    def create(self, size_bytes: int) -> None:
+        """After `discard`. The entries' header goes last, and makes the others count."""
+        pool_id = secrets.randbits(63)
+        with open(segment.create(self.pool.name, Kind.POOL, 0, size_bytes, None), "wb") as file:
+            os.pwrite(file.fileno(), pool_id.to_bytes(8, "little"), _ID_OFFSET)
+        with open(os.open(self.holds, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            Records.begin(file.fileno(), Kind.HOLDS, pool_id, size_bytes)
+        Records.begin(self._fd, Kind.ENTRIES, pool_id, size_bytes)
+
+    def discard(self) -> None:
+        """The pool itself is only unlinked, so those who still map it come to no harm."""
+        os.ftruncate(self._fd, 0)
+        for path in self.pool, self.holds, *map(self.key, self.epochs()):
+            path.unlink(missing_ok=True)
+
+    def keep_key(self, epoch: int) -> None:
+        os.link(segment.DIRECTORY / segment.name_of(epoch, "key"), self.key(epoch))
+
+    def is_own(self) -> bool:
+        """Not if someone has removed the files, since the name may be another server's by now."""
+        return os.fstat(self._fd).st_nlink > 0

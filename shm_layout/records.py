@@ -1,0 +1,146 @@
+"""A file of records that is right whenever its one writer is killed, and that shows any damage.
+
+    file:  | header, 4096 bytes | cell | cell | ...
+
+    cell:  0      8       16                     last 8
+           | seal | stamp | the record's bytes   | next cell, if they go on |
+
+A record exists while the seal of its first cell holds its length and checksum. That word is stored
+last and taken back first, in one instruction each, so no record is ever half there. All other cells
+have the seal FREE, which is not zero: a cell that was wiped must not pass for an empty one.
+
+The stamp is a number of the writer's. It is outside the checksum, so that it is cheap to change.
+"""
+
+import mmap
+import os
+import struct
+from typing import NamedTuple
+from zlib import crc32
+
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.segment import HEADER_BYTES, MAGIC, Kind
+
+VERSION = 1  # of all that a kept pool leaves; users' pools of this version must always open
+FREE = int.from_bytes(b"kvshfree", "little")
+CELL_BYTES = {Kind.ENTRIES: 128, Kind.HOLDS: 1024}
+GROWTH_BYTES = 64 << 10
+
+_HEADER = struct.Struct("<8sIIQQ")
+_LENGTH_WORD = 4  # of the header: the file has been at least this long
+
+
+class Unusable(Error):
+    """Why a kept pool cannot be adopted."""
+
+
+class Found(NamedTuple):
+    """A record goes by its place: the offset of its first cell, in words."""
+
+    records: dict[int, bytes]
+    damaged: list[int]  # these stay as they are until they are erased
+
+
+class Records:
+    def __init__(self, fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
+        """It has no cell to write to until `scan`."""
+        header = os.pread(fd, HEADER_BYTES, 0)
+        if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
+            raise Unusable("its records have no header")
+        _, version, *found = _HEADER.unpack_from(header)
+        if version != VERSION:
+            raise Unusable(f"its records have version {version}, and this release reads {VERSION}")
+        if found != [kind, pool_id, pool_bytes]:
+            raise Unusable("its records do not match it")
+        self._fd, self._cell_bytes = fd, CELL_BYTES[kind]
+        self._room_bytes = self._cell_bytes - 16
+        self._free: list[int] = []
+        self._rest: dict[int, list[int]] = {}  # the later cells of long records
+        size_bytes = os.fstat(fd).st_size // self._cell_bytes * self._cell_bytes
+        if size_bytes < memoryview(header).cast("Q")[_LENGTH_WORD]:
+            size_bytes += os.pwrite(fd, bytes(self._cell_bytes), size_bytes)  # damage that shows
+        self._bytes = mmap.mmap(fd, size_bytes)
+        self.words = memoryview(self._bytes).cast("Q")  # a stamp is at its record's place + 1
+        self.words[_LENGTH_WORD] = size_bytes
+
+    @staticmethod
+    def begin(fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
+        header = _HEADER.pack(MAGIC, VERSION, kind, pool_id, pool_bytes)
+        os.pwrite(fd, header.ljust(HEADER_BYTES, b"\0"), 0)
+
+    def scan(self) -> Found:
+        words, records, damaged = self.words, {}, []
+        places = range(HEADER_BYTES // 8, len(words), self._cell_bytes // 8)
+        for place in places:
+            if words[place] == FREE:
+                self._free.append(place)
+            elif (record := self._read(place, places)) is None:
+                damaged.append(place)
+            else:
+                records[place] = record
+        later = {place for rest in self._rest.values() for place in rest}
+        self._free = [place for place in reversed(self._free) if place not in later]
+        damaged = [place for place in damaged if place not in later]
+        return Found(records, damaged)
+
+    def write(self, record: bytes) -> int:
+        """Return its place, or raise OSError if there is no room for it."""
+        if (size := len(record)) > self._room_bytes:
+            place = self._spread(record)
+        else:
+            if not self._free:
+                self.grow()
+            place = self._free.pop()
+            self._bytes[8 * place + 16 : 8 * place + 16 + size] = record
+        self.words[place] = size << 32 | crc32(record, place)
+        return place
+
+    def erase(self, place: int) -> None:
+        self.words[place] = FREE
+        self._free.append(place)
+        if place in self._rest:
+            self._free += self._rest.pop(place)
+
+    def grow(self) -> None:
+        """By a write, so that the file never has a cell without a seal, or a page that it lacks."""
+        start, cell = len(self._bytes), FREE.to_bytes(8, "little").ljust(self._cell_bytes, b"\0")
+        end = start + os.pwrite(self._fd, cell * (GROWTH_BYTES // self._cell_bytes), start)
+        self.words.release()
+        try:
+            self._bytes.resize(end)
+        finally:
+            self.words = memoryview(self._bytes).cast("Q")
+        self.words[_LENGTH_WORD] = end
+        self._free += reversed(range(start // 8, end // 8, self._cell_bytes // 8))
+
+    def _spread(self, record: bytes) -> int:
+        part_bytes = self._room_bytes - 8
+        starts = range(0, len(record), part_bytes)
+        while len(self._free) < len(starts):
+            self.grow()
+        places = [self._free.pop() for _ in starts]
+        for start, place, following in zip(starts, places, [*places[1:], 0], strict=True):
+            part = record[start : start + part_bytes]
+            self._bytes[8 * place + 16 : 8 * place + 16 + len(part)] = part
+            self.words[place + self._cell_bytes // 8 - 1] = following
+        self._rest[places[0]] = places[1:]
+        return places[0]
+
+    def _read(self, place: int, places: range) -> bytes | None:
+        size, checksum = divmod(self.words[place], 1 << 32)
+        if size <= self._room_bytes:
+            record = self._bytes[8 * place + 16 : 8 * place + 16 + size]
+            return record if size and crc32(record, place) == checksum else None
+        part_bytes, cells = self._room_bytes - 8, {place: None}
+        while len(cells) * part_bytes < size:
+            following = self.words[next(reversed(cells)) + self._cell_bytes // 8 - 1]
+            if following not in places or following in cells:
+                return None
+            cells[following] = None
+        record = b"".join(self._bytes[8 * it + 16 : 8 * it + 16 + part_bytes] for it in cells)[
+            :size
+        ]
+        if crc32(record, place) != checksum:
+            return None
+        self._rest[place] = list(cells)[1:]
+        return record

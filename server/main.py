@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import resource
-import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1, gib
 from kvshm.server.loop import Loop
 from kvshm.server.service import Service
+from kvshm.server.signals import Signals
 from kvshm.server.web import Web
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout.errors import Error
@@ -35,13 +35,10 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each client takes several descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            signal.signal(number, lambda number, frame: signals.append(number))
+    signals = Signals()
 
     with contextlib.ExitStack() as stack:
-        loop = stack.enter_context(contextlib.closing(Loop(config.address)))
+        loop = stack.enter_context(contextlib.closing(Loop(config.address, gid)))
         # The index unlinks its own cycles, and a full collection would walk every entry.
         gc.set_threshold(700, 10, 1 << 30)
         keeper = stack.enter_context(contextlib.closing(Keeper(config))) if config.keep_l1 else None
@@ -52,6 +49,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
         key = stack.enter_context(contextlib.closing(Key.create(gid)))
         stack.callback(key_module.unlink_epoch, key.epoch)
+        signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
         service = Service(config, key, l1, loop.post)
         if keeper:
@@ -69,11 +67,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             loop.post(service.tick)  # where a fault is logged, and ends nothing
             if keeper:
                 loop.post(keeper.tick)
-            if len(signals) > 1 and service.sessions.present():
-                log.error("a second signal: leaving without waiting for the copies under way")
-                key_module.unlink_epoch(key.epoch)
-                os._exit(1)  # the lock must go with the process, whose DMA may be running
-            if signals or config.parent_pid not in (None, os.getppid()):
+            if signals.received or config.parent_pid not in (None, os.getppid()):
                 service.stop()
                 return bool(service.sessions.present())  # until their copies have drained
             return True

@@ -71,7 +71,7 @@ class Listener:
             kind, fd = _EVENT.unpack(self.events.recv_multipart()[0])
             if fd in self._in_reserve:
                 self._in_reserve.remove(fd)
-            if kind == zmq.EVENT_ACCEPTED and fd >= _limit() - _RESERVE:
+            if kind == zmq.EVENT_ACCEPTED and is_in_reserve(fd):
                 self._in_reserve.append(fd)
         while len(self._in_reserve) > _RESERVE // 2:
             with contextlib.suppress(Error):
@@ -95,10 +95,15 @@ class Listener:
         return None
 
 
+def is_in_reserve(fd: int) -> bool:
+    """The kernel hands out the lowest free number."""
+    return fd >= _limit() - _RESERVE
+
+
 def _shortage() -> str | None:
     with contextlib.suppress(OSError):
         os.close(lowest_free := os.eventfd(0))
-        if lowest_free < _limit() - _RESERVE:
+        if not is_in_reserve(lowest_free):
             return None
     return (
         f"the server has nearly all of its {_limit()} descriptors open; close some clients, or "

@@ -18,7 +18,8 @@ def parse_size_gb(value: object, flag: str) -> float:
     """In GiB. Every unit is a power of 1024, so that `20GB` is the same as `20`."""
     if match := _SIZE.fullmatch(str(value).strip()):
         with contextlib.suppress(ValueError):
-            return float(match[1]) * 1024.0 ** ("kmgt".index((match[2] or "g").lower()) - 2)
+            if not (number := float(match[1])) < 0:
+                return number * 1024.0 ** ("kmgt".index((match[2] or "g").lower()) - 2)
     raise Error(f"{flag} is {value!r}; give a number of GiB, or a size such as 20GB or 512MiB")
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeVar
 
+from kvshm.server.listener import is_in_reserve
 from kvshm.server.loop import Loop
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_CONNECTIONS = 32
+_MAX_IN_RESERVE = 4
 _TIMEOUT_S = 5.0
 _ACCEPT_PAUSE_S = 0.02
 _ROUTES = "GET /healthcheck, GET /status, GET /metrics, POST /cache/clear"
@@ -90,8 +92,10 @@ class Web(socketserver.ThreadingTCPServer):
             raise
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        if len(self._has_asked) >= MAX_CONNECTIONS and not self._drop_a_silent_one():
-            return False
+        most = _MAX_IN_RESERVE if is_in_reserve(request.fileno()) else MAX_CONNECTIONS
+        while len(self._has_asked) >= most:
+            if not self._drop_a_silent_one():
+                return False
         with self._lock:
             self._has_asked[request] = False
         return True

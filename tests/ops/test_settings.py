@@ -16,7 +16,7 @@ def parse(prefix="lmcache.mp.", **keys):
 
 
 def test_no_settings_give_the_documented_defaults():
-    expected = Settings(Address("localhost", 5555), 300, 10, False, "auto", notices=())
+    expected = Settings(Address("localhost", 5555), 300, 10, False, False, "auto", notices=())
     assert Settings.parse(None) == Settings.parse({}) == expected
     assert parse(host=None, server_urls=[]) == parse(server_urls="") == expected
 
@@ -78,7 +78,7 @@ def test_numbers_may_be_strings_and_a_route_may_be_in_any_case():
         *(("port", bad, "port is .* 1 to 65535") for bad in ("http", 0, -1, 65536, 1.5, True, "")),
         *(
             ("host", bad, "host: .* write it like tcp://")
-            for bad in ("", "5555", "grpc://box", "ipc:///run/x", "a b", "[box]", ["a"], "a:-1")
+            for bad in ("", "5555", "grpc://box", "unix:///run/x", "a b", "[box]", ["a"], "a:-1")
         ),
         ("host", "box:" + "9" * 5000, "not a server address"),
         ("server_urls", "box:70000", "70000 is not a port"),

@@ -143,13 +143,16 @@ class Sessions:
             return session
         raise Error("the server does not know this session; register again")
 
-    def register(self, number: int, register: m.Register) -> Task:
+    def check_open(self) -> None:
         if self._stopping:
             raise Error("the server is shutting down; start it again")
-        if number == SERVER or number in self._all or not self._key.is_alive(number):
-            raise Error("a session registers once, and only while it holds its lock")
         if len(self._all) >= MAX_SESSIONS:
             raise Error(f"the server has {MAX_SESSIONS} clients, the limit; close some")
+
+    def register(self, number: int, register: m.Register) -> Task:
+        self.check_open()
+        if number == SERVER or number in self._all or not self._key.is_alive(number):
+            raise Error("a session registers once, and only while it holds its lock")
         session = self._all[number] = ServerSession(number, register, self._post, self.holds)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)

@@ -1,16 +1,23 @@
 """The status report, in Prometheus's text format."""
 
+import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
+    HistogramMetricFamily,
     Metric,
-    SummaryMetricFamily,
 )
 from prometheus_client.registry import Collector, CollectorRegistry
+
+from kvshm.server.models import OTHERS
+from kvshm.server.reuse import MULTIPLES
+from kvshm.transport.messages import EngineState
+
+MAX_MODEL_LABELS = 32
 
 # Each is the status field of the same name.
 _HELP = {
@@ -26,6 +33,7 @@ _HELP = {
     "refused_chunks_total": "Chunks that a store offered and that did not fit.",
     "lookup_tokens_total": "Tokens looked up, in whole chunks.",
     "hit_tokens_total": "Tokens that lookups found.",
+    "loaded_tokens_total": "Tokens copied out or viewed, once for all ranks.",
     "l2_healthy": "0 while reading or writing L2 is failing.",
     "l2_used_bytes": "Size of the objects in an L2 directory.",
     "l2_queued_chunks": "Chunks that wait to be written to L2.",
@@ -42,23 +50,68 @@ class _Report(Collector):
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
+        status = self._status
         for name, text in _HELP.items():
-            if name in self._status:
-                family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                yield family(f"kvshm_{name}", text, value=self._status[name])
-        labels = ["route", "direction"]
-        moved = CounterMetricFamily("kvshm_transfer_bytes", "Payload moved.", labels=labels)
-        took = SummaryMetricFamily(
-            "kvshm_transfer_duration_seconds", "From a lease to its end.", labels=labels
-        )
-        for row in self._status["transfers"]:
-            values = [row[label] for label in labels]
-            moved.add_metric(values, row["bytes"])
-            took.add_metric(values, row["count"], row["seconds"])
-        yield from (moved, took)
+            if name in status:
+                yield _kind(name)(f"kvshm_{name}", text, value=status[name])
+        yield _by("reason", "missed_tokens_total", "Tokens not found.", status["missed_tokens"])
+        yield from _sizes(status["hit_rate_by_size"])
+        yield from _models(status["models"])
+        yield from _engines(status["engines"])
+        yield from _transfers(status["transfers"])
 
 
 def render(status: dict[str, Any]) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Report(status))
     return generate_latest(registry)
+
+
+def _sizes(rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    for name, field, text in (
+        ("hit_rate_by_size", "hit_rate", "LRU's hit rate since the start"),
+        ("hit_tokens_by_size_total", "hit_tokens", "Tokens that LRU would have hit"),
+    ):
+        values = {str(times): row[field] for times, row in zip(MULTIPLES, rows, strict=True)}
+        yield _by("times", name, f"{text}, in a pool so many times this one.", values)
+
+
+def _models(rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    named = list(dict.fromkeys(row["label"] for row in rows))[:MAX_MODEL_LABELS]  # the largest
+    for field, text in ("chunks", "A model's chunks in L1."), ("used_bytes", "Its part of L1."):
+        values: collections.Counter[str] = collections.Counter()
+        for row in rows:
+            values[row["label"] if row["label"] in named else OTHERS] += row[field]
+        yield _by("model", f"model_{field}", text, values)
+
+
+def _engines(rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    states = [row["state"] for row in rows]
+    counts = {state: states.count(state) for state in get_args(EngineState)}
+    yield _by("state", "engines", "Connected engines.", counts)
+    text = "Engines whose settings keep them from sharing with another of their model."
+    yield GaugeMetricFamily("kvshm_engines_apart", text, sum(bool(r["differences"]) for r in rows))
+
+
+def _transfers(rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    labels = ["route", "direction"]
+    moved = CounterMetricFamily("kvshm_transfer_bytes", "Payload moved.", labels=labels)
+    took = HistogramMetricFamily(
+        "kvshm_transfer_duration_seconds", "From a lease to its end.", labels=labels
+    )
+    for row in rows:
+        values = [row[label] for label in labels]
+        moved.add_metric(values, row["bytes"])
+        took.add_metric(values, [*row["buckets"].items(), ("+Inf", row["count"])], row["seconds"])
+    yield from (moved, took)
+
+
+def _by(label: str, name: str, text: str, values: dict[str, Any]) -> Metric:
+    family = _kind(name)(f"kvshm_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _kind(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
+    return CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -11,11 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from kvshm.server.cache import Cache, Lease, entry_bytes
+from kvshm.server.cache import Cache, entry_bytes
+from kvshm.server.clearing import Clearing
 from kvshm.server.config import Config
 from kvshm.server.expected import Expected
+from kvshm.server.keys import key_prefixes
 from kvshm.server.l1 import L1
 from kvshm.server.loop import Post
+from kvshm.server.models import Models
+from kvshm.server.removals import Removals
 from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
 from kvshm.server.stats import Stats
 from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
@@ -42,15 +46,20 @@ class Service:
     ) -> None:
         self.cache = Cache(config.eviction_policy, clock)
         self.sessions = Sessions(key, config.gid, self.cache, l1, post, clock)
-        self.stats = Stats(config, self.cache, l1, self.sessions)
+        self.models = Models()
+        self.cache.index.listeners.append(self.models)
+        self.stats = Stats(config, self.cache, l1, self.sessions, self.models)
         self.l2: Tier | None = None
         self._config, self._l1, self._clock = config, l1, clock
         self._expected = Expected(self.cache, clock)
+        self._clearing = Clearing(self.cache.index, self.models, self.stats.reuse, post)
+        self._removals = Removals(self.cache)
         self._lease_numbers = itertools.count(1)
         self._early_stores: collections.deque[tuple[m.Store, Resume]] = collections.deque()
         self._handlers: dict[type, Callable[[int, Any], Task]] = {
             m.Hello: self._hello,
-            m.Register: self.sessions.register,
+            m.Register: self._register,
+            m.Describe: self._describe,
             m.Probe: self._probe,
             m.Unregister: self.sessions.unregister,
             m.Heartbeat: self._heartbeat,
@@ -63,6 +72,7 @@ class Service:
             m.Copy: self._copy,
             m.Commit: self._commit,
             m.Release: self._release,
+            m.Follow: self._follow,
             m.Status: self._report,
             m.Clear: self._clear,
         }
@@ -74,6 +84,7 @@ class Service:
         return self.stats.report() | (self.l2.status() if self.l2 else {})
 
     def clear(self) -> int:
+        self.stats.reuse.cleared([b""])
         cleared = self.cache.clear()
         log.info("cleared %d chunks", cleared)
         return cleared
@@ -108,11 +119,25 @@ class Service:
         deadline_s = self._config.l2_deadline_s if self.l2 else 0.0
         yield m.Welcome(self._config.chunk_size, m.RELEASE, deadline_s, self._l1.capacity_bytes)
 
+    def _register(self, number: int, register: m.Register) -> Task:
+        yield from self.sessions.register(number, register)
+        if register.standing:
+            yield from self._describe(number, m.Describe(register.standing))
+
+    def _describe(self, number: int, describe: m.Describe) -> Task:
+        session = self.sessions.find(number)
+        self.stats.engines.describe(session, describe.standing, self.sessions.present())
+        yield m.Done()
+
+    def _follow(self, number: int, follow: m.Follow) -> Task:
+        self._active(number)
+        yield self._removals.changes(follow)
+
     def _report(self, *_: object) -> Task:
         yield m.Report(self.status())
 
-    def _clear(self, *_: object) -> Task:
-        yield m.Done(self.clear())
+    def _clear(self, _: int, clear: m.Clear) -> Task:
+        return self._clearing.clear(clear, self.l2)
 
     def _heartbeat(self, number: int, _: m.Heartbeat) -> Task:
         self._active(number)
@@ -149,9 +174,7 @@ class Service:
             yield functools.partial(self.l2.before_reading, lookup.namespace, lookup.keys)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
         yield m.Done(chunks)
-        if not lookup.repeated:
-            asked, tokens = len(lookup.keys) // m.KEY_BYTES, lookup.namespace.chunk_tokens
-            self.stats.count_lookup(session, asked * tokens, chunks * tokens)
+        self.stats.count_lookup(session, lookup, chunks)
 
     def _lend(self, number: int, request: m.Store | m.Retrieve) -> Task:
         yield (yield from self._grant(self._active(number), request))
@@ -192,7 +215,7 @@ class Service:
             yield replace(grant, extents=b"")
         elif is_alone:
             yield replace(grant, lease=0, extents=b"")
-            self._count(session, held, lease.tokens)
+            self._count(session, held, held.loaded_tokens)
 
     def _commit(self, number: int, commit: m.Commit) -> Task:
         session = self._active(number)
@@ -203,6 +226,8 @@ class Service:
         yield m.Done(chunks)
         self._count(session, held, chunks * held.lease.chunk_tokens)
         self._expected.committed(held.lease)
+        if chunks:
+            self.stats.reuse.stored(held.store)
         if self.l2:
             self.l2.committed(held.store, held.lease)
 
@@ -212,11 +237,12 @@ class Service:
             self.cache.release(session.let_go(release.lease))
         yield m.Done()
         if held and release.used and not held.store:
-            self._count(session, held, held.lease.tokens)
+            self._count(session, held, held.loaded_tokens)
 
     def _grant(
         self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
     ) -> Steps[m.Reserved | m.Found]:
+        self.models.name(key_prefixes(request.namespace)[0][:-1], session.label, session.engine)
         if isinstance(request, m.Store):
             return (yield from self._reserve(session, request))
         if self.l2:
@@ -227,7 +253,9 @@ class Service:
             self.cache.release(lease)
             log.info("retrieved 0 tokens for %r: a miss", session.label)
             return m.Found(0, chunks, b"")
-        return m.Found(self._hold(session, lease), chunks, lease.extents)
+        tokens = max(0, chunks * lease.chunk_tokens - request.own_tokens)
+        number = self._hold(session, Held(lease, self._clock(), None, tokens))
+        return m.Found(number, chunks, lease.extents)
 
     def _reserve(self, session: ServerSession, store: m.Store) -> Steps[m.Reserved]:
         # All in order, since a store may hang from the one before it.
@@ -243,7 +271,9 @@ class Service:
         elif not lease.entries:
             reason = "the start of the prompt is missing" if lease.headless else "nothing new"
             log.info("stored 0 tokens for %r: %s", session.label, reason)
-        number = self._hold(session, lease, store) if lease.entries else 0
+        if not (lease.entries or lease.headless):  # else it counts once it is committed
+            self.stats.reuse.stored(store)
+        number = self._hold(session, Held(lease, self._clock(), store)) if lease.entries else 0
         return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
 
     def _is_early(self, store: m.Store) -> bool:
@@ -254,8 +284,8 @@ class Service:
         offers = zip(store.namespace.groups, store.chunks, strict=False)
         return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
 
-    def _hold(self, session: ServerSession, lease: Lease, store: m.Store | None = None) -> int:
-        session.hold(number := next(self._lease_numbers), Held(lease, self._clock(), store))
+    def _hold(self, session: ServerSession, held: Held) -> int:
+        session.hold(number := next(self._lease_numbers), held)
         return number
 
     def _count(self, session: ServerSession, held: Held, tokens: int) -> None:

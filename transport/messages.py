@@ -16,6 +16,9 @@ MAX_GROUPS = 255
 MAX_RANKS = 256
 MAX_ALLOCATIONS = 4096
 MAX_LABEL_CHARS = 200
+MAX_REASON_CHARS = 500
+MAX_SETTINGS = 512
+MAX_FOLLOWED = 2048  # chunks that one request asks about
 MAX_L2_DEADLINE_S = 60
 MAX_LOOKUP_WAIT_S = 10
 MAX_RETAIN_S = 3600
@@ -29,6 +32,7 @@ Keys = Annotated[bytes, Meta(max_length=MAX_CHUNKS * KEY_BYTES)]  # chained, fro
 Chunks = Annotated[list[Count], Meta(max_length=MAX_CHUNKS)]
 PerGroup = Meta(max_length=MAX_GROUPS)
 Route = Literal["cuda_ipc", "mapped", "ring"]
+EngineState = Literal["caching", "private", "uncached"]
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -74,6 +78,15 @@ class Retention(Struct, frozen=True, array_like=True):
 Retentions = Annotated[list[Retention], Meta(max_length=32)]
 
 
+class Standing(Struct, frozen=True, array_like=True):
+    """What an engine says of itself. `settings` are those that its namespace depends on."""
+
+    state: EngineState
+    reason: Annotated[str, Meta(max_length=MAX_REASON_CHARS)] = ""
+    ranks: Count = 0
+    settings: Annotated[dict[Label, Label], Meta(max_length=MAX_SETTINGS)] = {}
+
+
 class Allocation(Struct, array_like=True):
     handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
     size_bytes: Count
@@ -109,6 +122,11 @@ class Register(Message):
     block_bytes: Annotated[tuple[Count, ...], PerGroup] = ()
     cuda: CudaExport | None = None
     runs_dma: bool = False  # the client does, so its writes may land even after its death
+    standing: Standing | None = None  # from an engine's scheduler
+
+
+class Describe(Message):
+    standing: Standing
 
 
 class Probe(Message):
@@ -168,6 +186,7 @@ class Retrieve(Message):
     namespace: Namespace
     keys: Keys
     skip_blocks: Annotated[list[Count], PerGroup]
+    own_tokens: Count = 0  # of the engine's own hit, which do not count as loaded
 
 
 class Copy(Message):
@@ -189,12 +208,21 @@ class Release(Message):
     used: bool = False  # the bytes were read, so it counts as a retrieve
 
 
+class Follow(Message):
+    """Ask what has left L1 since a position in the feed, and which of some chunks are there."""
+
+    position: Count | None
+    group: Annotated[int, Meta(ge=0, lt=MAX_GROUPS)]
+    doubted: Annotated[list[tuple[Namespace, Keys]], Meta(max_length=MAX_FOLLOWED)]
+
+
 class Status(Message):
     pass
 
 
 class Clear(Message):
-    pass
+    label: Label | None = None  # of the one model to clear
+    l2: bool = False
 
 
 # Replies
@@ -211,6 +239,7 @@ class Done(Message):
     """`chunks` were found, committed or cleared."""
 
     chunks: Count = 0
+    l2_chunks: Count = 0  # that a clear deleted there
 
 
 class Reserved(Message):
@@ -231,6 +260,14 @@ class Found(Message):
     extents: bytes
 
 
+class Changes(Message):
+    """The keys of entries. `removed` is None if the feed no longer reaches back so far."""
+
+    position: Count
+    removed: list[bytes] | None
+    present: list[bytes]
+
+
 class Report(Message):
     status: dict[str, Any]
 
@@ -242,6 +279,7 @@ class Refusal(Message):
 Body = (
     Hello
     | Register
+    | Describe
     | Probe
     | Unregister
     | Heartbeat
@@ -254,10 +292,11 @@ Body = (
     | Copy
     | Commit
     | Release
+    | Follow
     | Status
     | Clear
 )
-Answer = Welcome | Done | Reserved | Found | Report | Refusal
+Answer = Welcome | Done | Reserved | Found | Changes | Report | Refusal
 
 
 class Request(Struct, array_like=True):

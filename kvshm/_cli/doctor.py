@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from typer import Exit, Option
 
-from kvshm._cli.status import Url, printable, size
+from kvshm._cli.status import Url, engine_note, printable, size
 from kvshm.shm_layout import room, segment
 from kvshm.shm_layout.errors import Error
 from kvshm.transport import host_copy
@@ -98,6 +98,10 @@ def _server(address: Address) -> Iterator[Finding]:
     yield Finding("ok", "shared segment", "this process can read the server's secret")
     if failure := status["pinning_failure"]:
         yield Finding("warn", "L1 pinning", f"{failure}; raise the server's memory limit")
+    for row in status["engines"]:
+        note = engine_note(row)
+        found = f"{row['label']} ({row['engine']}) is {row['state']}"
+        yield Finding("warn" if note else "ok", "engine", f"{found}: {note}" if note else found)
 
 
 def _gpu(address: Address | None) -> Iterator[Finding]:

@@ -1,22 +1,26 @@
 """`kvshm status` and `kvshm clear`."""
 
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from typer import Option
 
+from kvshm.shm_layout.errors import Error
 from kvshm.transport import messages
 from kvshm.transport.address import DEFAULT_URL, Address
-from kvshm.transport.session import ask_once
+from kvshm.transport.session import Session, ask_once
 
 Url = Annotated[str, Option(help="The server's address.")]
+
+_CLEAR_TIMEOUT_S = 24 * 3600  # L2 may be vast, and a session notices the server's death at once
 
 
 def status(
     url: Url = DEFAULT_URL, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Show the server's fill, hit rate and clients."""
+    """Show what was loaded, why the rest missed, who fills the pool, and each engine's state."""
     address = Address.parse(url)
     report = ask_once(address, messages.Status(), messages.Report).status
     if as_json:
@@ -28,15 +32,44 @@ def status(
         print()
         header = "ROUTE", "DIRECTION", "TRANSFERS", "BYTES", "MEAN TIME"
         _print_table(header, map(_traffic, report["transfers"]))
+    if report["models"]:
+        print()
+        _print_table(("MODEL", "NAMESPACE", "CHUNKS", "SIZE"), map(_model, report["models"]))
+    if report["engines"]:
+        print()
+        _print_table(("MODEL", "ENGINE", "STATE", "NOTE"), map(_engine, report["engines"]))
     if report["client_details"]:
         print()
         _print_table(("MODEL", "RANK", "ROUTE", "HIT RATE"), map(_client, report["client_details"]))
 
 
-def clear(url: Url = DEFAULT_URL) -> None:
-    """Empty the cache. Transfers under way end safely."""
-    cleared = ask_once(Address.parse(url), messages.Clear(), messages.Done, timeout_s=30).chunks
-    print(f"cleared {cleared} chunks")
+def clear(
+    url: Url = DEFAULT_URL,
+    model: Annotated[
+        str | None, Option(metavar="LABEL", help="Only this model, as `status` names it.")
+    ] = None,
+    l2: Annotated[bool, Option("--l2", help="Delete the entries from L2 too.")] = False,
+) -> None:
+    """Empty the cache, or one model's part of it. Transfers under way end safely."""
+    from kvshm.connector.attach import label
+
+    session = Session(Address.parse(url), _CLEAR_TIMEOUT_S)
+    try:
+        done = session.call(messages.Clear(model and label(model), l2), messages.Done)
+    finally:
+        session.end(Error("the command is over"))
+    from_l2 = f", and {done.l2_chunks} from L2" if l2 else ""
+    print(f"cleared {done.chunks} chunks{from_l2}")
+
+
+def engine_note(row: dict[str, Any]) -> str:
+    """Why an engine shares less than it could, if it does."""
+    settings = ", ".join(
+        "{setting} ({value} here, {other_value} there)".format(**each)
+        for each in row["differences"]
+    )
+    apart = settings and f"it shares nothing with another engine of this model, by {settings}"
+    return "; ".join(filter(None, (row["reason"], apart)))
 
 
 def size(size_bytes: float) -> str:
@@ -53,6 +86,12 @@ def printable(text: object) -> str:
 
 def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     capacity, used = report["capacity_bytes"], report["used_bytes"]
+    yield "Loaded", f"{report['loaded_tokens_total']:,} tokens"
+    yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
+    if missed := [f"{count:,} {why}" for why, count in report["missed_tokens"].items() if count]:
+        yield "Missed tokens", ", ".join(missed)
+    if report["lookup_tokens_total"]:
+        yield "Pool size", _what_memory_buys(report["hit_rate_by_size"], capacity)
     yield "L1", f"{size(used)} of {size(capacity)} used ({_share(used, capacity)})"
     if report["ready_bytes"] < capacity:
         yield "Reserved", f"{size(report['ready_bytes'])} so far"
@@ -64,13 +103,33 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     yield "Chunks", f"{report['chunks']:,} cached, {report['leased_chunks']:,} leased"
     totals = (f"{report[f'{w}_chunks_total']:,} {w}" for w in ("stored", "evicted", "refused"))
     yield "Since start", ", ".join(totals)
-    yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
     if "l2_healthy" in report:
         counts = ("written", "fetched", "dropped")
         moved = ", ".join(f"{report[f'l2_{w}_chunks_total']:,} {w}" for w in counts)
         health = "healthy" if report["l2_healthy"] else "failing (see the server's log)"
         yield "L2", f"{health}; chunks: {moved}"
     yield "Clients", str(report["clients"])
+
+
+def _what_memory_buys(curve: list[dict[str, Any]], capacity_bytes: int) -> str:
+    points = [(row["size_bytes"], f"{row['hit_rate']:.1%}") for row in curve]
+    shown = [points[0]] + [
+        point
+        for earlier, point in itertools.pairwise(points)
+        if point[0] <= capacity_bytes or point[1] != earlier[1]
+    ]
+    parts = [f"{rate} with {size(size_bytes)}" for size_bytes, rate in shown]
+    if shown[-1] != points[-1]:
+        parts.append(f"and no more with {size(points[-1][0])}")
+    return f"LRU would have hit {', '.join(parts)}"
+
+
+def _model(row: dict[str, Any]) -> Sequence[object]:
+    return row["label"], row["namespace"][-8:], f"{row['chunks']:,}", size(row["used_bytes"])
+
+
+def _engine(row: dict[str, Any]) -> Sequence[object]:
+    return row["label"], row["engine"], row["state"], engine_note(row)
 
 
 def _traffic(row: dict[str, Any]) -> Sequence[object]:

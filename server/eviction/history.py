@@ -84,7 +84,7 @@ class History:
         while run := self._runs.get(entry_key(use.key_prefix, use.keys, chunk)):
             if run.start != chunk:
                 break  # keys that are not a chain
-            chunk += _shared_chunks(run.keys, use.keys, chunk)
+            chunk += shared_chunks(run.keys, use.keys, chunk)
             path.append((run, chunk))
         return path
 
@@ -153,7 +153,7 @@ class History:
             self._cut(oldest, len(oldest.keys) // KEY_BYTES)
 
 
-def _shared_chunks(run: bytes, keys: bytes, start: int) -> int:
+def shared_chunks(run: bytes, keys: bytes, start: int) -> int:
     """How many keys of a run match from `start` on. Chained keys differ for good once they do."""
     offset = start * KEY_BYTES
     if keys.startswith(run, offset):

@@ -1,5 +1,5 @@
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from kvshm.server.l2.objects import Bytes
@@ -22,6 +22,12 @@ class Backend(Protocol):
         """The object appears whole or not at all."""
 
     def remove(self, name: str) -> None: ...
+
+    def names(self) -> Iterator[str]:
+        """Of all that is there and is named like an object."""
+
+    def remove_if_ours(self, name: str) -> bool:
+        """By its header. Unlike `remove`, this raises if it may not."""
 
     def refresh(self, names: Sequence[str]) -> None:
         """Count these as used. The last one given will be the last to go."""

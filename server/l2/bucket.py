@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ import numpy as np
 from obstore import exceptions
 from obstore.store import S3Store
 
-from kvshm.server.l2.objects import Bytes
+from kvshm.server.l2.objects import NAME, PREFIX, Bytes, is_ours
 from kvshm.shm_layout.errors import Error
 
 _TIMEOUT_S = 30
@@ -106,6 +106,21 @@ class Bucket:
         except (exceptions.BaseError, OSError):
             if len(self._undeleted) < _REMEMBER_COUNT:
                 self._undeleted.add(name)
+
+    def names(self) -> Iterator[str]:
+        for page in self._store.list():
+            yield from filter(NAME.fullmatch, (each["path"] for each in page))
+
+    def remove_if_ours(self, name: str) -> bool:
+        self._forget(name)
+        try:
+            size_bytes = min(len(PREFIX), self._store.head(name)["size"])
+            start = self._store.get_range(name, start=0, end=size_bytes) if size_bytes else b""
+        except FileNotFoundError:
+            return False
+        if ours := is_ours(bytes(start)):
+            self._store.delete(name)
+        return ours
 
     def refresh(self, names: Sequence[str]) -> None:
         """A bucket has no order of use; its lifecycle rule goes by age."""

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvshm.server.l2 import objects
@@ -66,6 +66,17 @@ class Directory:
         self._forget(name)
         self._unlink_if_ours(name)
 
+    def names(self) -> Iterator[str]:
+        for folder in filter(Path.is_dir, self._root.glob("[0-9a-f][0-9a-f]")):
+            # Unlike a glob, a listing raises where it may not read.
+            names = (f"{folder.name}/{name}" for name in os.listdir(folder))
+            yield from filter(objects.NAME.fullmatch, names)
+
+    def remove_if_ours(self, name: str) -> bool:
+        removed = self._unlink_if_ours(name)
+        self._forget(name)
+        return removed
+
     def refresh(self, names: Sequence[str]) -> None:
         for name in names:
             now_ns = time.time_ns()  # the kernel's own stamp is too coarse to keep the order
@@ -119,12 +130,14 @@ class Directory:
         for name in evicted:
             self._unlink_if_ours(name)
 
-    def _unlink_if_ours(self, name: str) -> None:
+    def _unlink_if_ours(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
             with open(self._root / name, "rb") as file:
                 start = file.read(len(objects.PREFIX))
             if objects.is_ours(start):
                 os.unlink(self._root / name)
+                return True
+        return False
 
     def _remember(self, name: str, size_bytes: int) -> None:
         with self._lock:

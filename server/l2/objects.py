@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from kvshm.server.cache import shard_span
 from kvshm.server.keys import stored_key
 from kvshm.shm_layout import arena
-from kvshm.transport.messages import Group
+from kvshm.transport.messages import KEY_BYTES, Group
 
 Bytes = NDArray[np.uint8]
 
@@ -42,6 +42,12 @@ class BadObject(Exception):
 
 def name_of(key: bytes) -> str:
     return f"{key[-1]:02x}/{stored_key(key).hex()}.kv1"
+
+
+def name_start(namespace: bytes) -> str:
+    """What follows the folder in the names of a namespace's objects; nothing, for all of them."""
+    rest = bytes(1 + KEY_BYTES)
+    return stored_key(namespace + rest)[: -len(rest)].hex()
 
 
 def is_ours(start: bytes) -> bool:

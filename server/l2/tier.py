@@ -1,24 +1,28 @@
 """L2 as the service sees it: told of each commit, and asked before each lookup."""
 
+import contextlib
 import itertools
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from kvshm.server.cache import Cache, Lease, hit_chunks, is_whole
 from kvshm.server.config import Config
+from kvshm.server.keys import key_prefixes
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.bucket import Bucket
 from kvshm.server.l2.directory import Directory
 from kvshm.server.l2.health import Health
+from kvshm.server.l2.objects import name_start
 from kvshm.server.l2.reader import Reader
 from kvshm.server.l2.writer import Writer
-from kvshm.server.loop import Post
+from kvshm.server.loop import Post, when_done
+from kvshm.server.tasks import Steps
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import KEY_BYTES, Namespace, Store
 
@@ -30,7 +34,8 @@ FLUSH_S = 5.0
 class Tier:
     def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
         self._backend = backend = open_backend(config.l2_url or "", config.l2_size_gb)
-        self._cache, self._health = cache, Health()
+        self._cache, self._health, self._post = cache, Health(), post
+        self._closed_to: tuple[bytes, ...] = ()  # the namespaces that are being cleared
         self._writer = Writer(backend, self._health, cache, l1.pool.array)
         self._reader = Reader(backend, self._health, cache, l1, post, config.l2_deadline_s)
 
@@ -43,6 +48,8 @@ class Tier:
     def before_reading(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
         if hit_chunks(namespace, self._cache.table(namespace, keys)) * KEY_BYTES == len(keys):
             return then()
+        if key_prefixes(namespace)[0].startswith(self._closed_to):
+            return then()
 
         def fetched(gained: bool) -> None:
             then()
@@ -50,6 +57,25 @@ class Tier:
                 self._writer.offer(namespace, keys, {})
 
         self._reader.fetch(namespace, keys, fetched)
+
+    @contextlib.contextmanager
+    def closed_to(self, namespaces: tuple[bytes, ...]) -> Iterator[None]:
+        """Or a lookup could bring back into L1 what is about to be deleted here."""
+        if self._closed_to:
+            raise Error("L2 is being cleared already; ask again when that has ended")
+        self._closed_to = namespaces
+        try:
+            self._reader.give_up()
+            yield
+        finally:
+            self._closed_to = ()
+
+    def delete(self, namespaces: tuple[bytes, ...]) -> Steps[int]:
+        starts = tuple(map(name_start, namespaces))
+        done = yield lambda resume: when_done(self._writer.delete(starts), self._post, resume)
+        if error := done.exception():
+            raise Error(f"L1 is cleared, but not all of L2: {self._backend.explain(error)}")
+        return int(done.result())
 
     def tick(self) -> None:
         self._reader.advance()

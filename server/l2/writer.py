@@ -9,6 +9,7 @@ A long prefix that grows piece by piece gets one such pass in a period, and not 
 
 import collections
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -33,6 +34,7 @@ PASS_PERIOD_S = 30.0
 _LONG_CHUNKS = 16
 _MAX_GROWING = 256
 _THREADS = 4
+_DELETES_AT_ONCE = 256
 
 
 class _Item(NamedTuple):
@@ -100,6 +102,10 @@ class Writer:
             self._growing[prefix.tail] = prefix
             if len(self._growing) > _MAX_GROWING:
                 self._end_period(next(iter(self._growing)))
+
+    def delete(self, starts: tuple[str, ...]) -> Future[int]:
+        """The objects whose names start so, after the writes so far and before any later one."""
+        return self._in_order.submit(functools.partial(self._delete, starts))
 
     def tick(self) -> None:
         self.collect()
@@ -195,6 +201,14 @@ class Writer:
             return "lost"
         self._health.worked("writing")
         return "written"
+
+    def _delete(self, starts: tuple[str, ...]) -> int:
+        names = (it for it in self._backend.names() if it.partition("/")[2].startswith(starts))
+        deleted, remove = 0, self._backend.remove_if_ours
+        while batch := list(itertools.islice(names, _DELETES_AT_ONCE)):
+            tasks = [self._workers.submit(functools.partial(remove, name)) for name in batch]
+            deleted += sum(task.result() for task in tasks)
+        return deleted
 
     def _refresh(self, items: list[_Item]) -> None:
         try:

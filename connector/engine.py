@@ -1,6 +1,6 @@
 """How an inference engine reaches the server: its scheduler to look up, its workers to transfer.
 
-Neither call fails for want of a server. Each keeps trying in the background until it is closed.
+No call fails for want of a server. Each keeps trying in the background until it is closed.
 """
 
 import functools
@@ -15,7 +15,7 @@ from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.address import Address
 from kvshm.transport.connection import Side
-from kvshm.transport.messages import Register
+from kvshm.transport.messages import MAX_REASON_CHARS, EngineState, Register, Standing
 from kvshm.transport.session import Session
 
 _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
@@ -29,9 +29,26 @@ class Endpoint:
     model: str
     engine: str
 
+    def register(self, rank: int = 0, standing: Standing | None = None) -> Register:
+        names = attach.label(self.model), attach.label(self.engine)
+        return Register(*names, rank=rank, standing=standing)
+
+
+def standing(state: EngineState, reason: str, ranks: int, settings: dict[str, str]) -> Standing:
+    """A reason may quote anything, and the server takes only so much, and only as UTF-8."""
+    text = reason.encode(errors="replace").decode()[:MAX_REASON_CHARS]
+    return Standing(state, text, ranks, settings)
+
 
 def open_lookups(endpoint: Endpoint) -> Lookups:
-    return Lookups(_link(endpoint, attach.attach_for_lookups, rank=0, quiet=False))
+    register = endpoint.register()
+    return Lookups(_link(endpoint, attach.attach_for_lookups, register, quiet=False), register)
+
+
+def report_uncached(endpoint: Endpoint, reason: str) -> Link:
+    """Keep the engine in the status of whichever server is there, until the link is closed."""
+    register = endpoint.register(standing=standing("uncached", reason, 0, {}))
+    return _link(endpoint, attach.attach_for_lookups, register, quiet=True, wait_s=0)
 
 
 def open_transfers(
@@ -50,12 +67,18 @@ def open_transfers(
             f"could still write on {transport}; set kvshm.transport to auto"
         )
     opener = functools.partial(attach.attach, tensors=tensors, routes=routes)
-    return Transfers(_link(endpoint, opener, rank, quiet=True), tensors, endpoint.timeout_s)
+    link = _link(endpoint, opener, endpoint.register(rank), quiet=True)
+    return Transfers(link, tensors, endpoint.timeout_s)
 
 
-def _link(endpoint: Endpoint, opener: Callable[..., Session], rank: int, quiet: bool) -> Link:
-    register = Register(attach.label(endpoint.model), attach.label(endpoint.engine), rank=rank)
+def _link(
+    endpoint: Endpoint,
+    opener: Callable[..., Session],
+    register: Register,
+    quiet: bool,
+    wait_s: float = _FIRST_ATTEMPT_S,
+) -> Link:
     attempt = functools.partial(opener, endpoint.address, endpoint.timeout_s, register)
     link = Link(attempt, endpoint.heartbeat_interval_s, quiet)
-    link.connect_in_background(_FIRST_ATTEMPT_S)
+    link.connect_in_background(wait_s)
     return link

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
+from kvshm.transport import messages as m
 from kvshm.transport.channel import Channel
-from kvshm.transport.messages import Announce, Body, Done, EndRetention, Lookup, Retain
 from kvshm.transport.session import Session
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
@@ -21,14 +21,17 @@ _MAX_PENDING = 512  # under ZMQ's own queue limit
 class Answer:
     sent_at: float
     wait_s: float = 0.0  # for which the server may keep it back
-    chunks: int | None = None
+    chunks: int | None = None  # until it has come, or been given up
+    changes: m.Changes | None = None
 
 
 class Lookups:
     """For one thread. It owns its link."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, register: m.Register) -> None:
+        """The link opens each of its sessions with `register`."""
+        self._link, self._register = link, register
+        self._described: object = None
         self._session: Session | None = None
         self._channel: Channel | None = None
         self._pending: dict[int, Answer] = {}  # oldest first
@@ -36,20 +39,39 @@ class Lookups:
         self._budget_s = STEP_BUDGET_S
 
     @property
+    def session(self) -> Session | None:
+        return self._link.peek()
+
+    @property
     def chunk_tokens(self) -> int | None:
         """The server's chunk size; None unless the server seems well. Never waits."""
         session = self._link.peek()
         return session.welcome.chunk_tokens if session else None
 
-    def tell(self, notice: Announce | Retain | EndRetention) -> None:
+    def describe(self, standing: m.Standing) -> None:
+        """Call at each step: a session that was opening meanwhile may have the earlier one."""
+        self._register.standing = standing
+        if self._described != (described := (self.session, standing)):
+            self._described = described if self._send(m.Describe(standing), 0.0) else None
+
+    def tell(self, notice: m.Announce | m.Retain | m.EndRetention) -> None:
         """Nobody waits for its answer."""
         self._send(notice, 0.0)
 
-    def send(self, lookup: Lookup) -> Answer | None:
+    def send(self, lookup: m.Lookup) -> Answer | None:
         """None if too many are unanswered for now. With the server down, the answer is a miss."""
         return self._send(lookup, lookup.wait_s)
 
-    def _send(self, request: Body, wait_s: float) -> Answer | None:
+    def follow(self, follow: m.Follow) -> Answer | None:
+        return self._send(follow, 0.0)
+
+    def has_ended(self, answer: Answer) -> bool:
+        """Never waits."""
+        if answer.chunks is None:
+            self._collect()
+        return answer.chunks is not None
+
+    def _send(self, request: m.Body, wait_s: float) -> Answer | None:
         answer = Answer(time.monotonic(), wait_s)
         if len(self._pending) >= _MAX_PENDING:
             self._collect()
@@ -120,7 +142,10 @@ class Lookups:
                 wait_s = 0
                 if answer := self._pending.pop(reply.id, None):
                     answer.chunks = 0
-                    answer.chunks = self._session.unpack(reply, Done).chunks
+                    if isinstance(reply.body, m.Changes):
+                        answer.changes = self._session.unpack(reply, m.Changes)
+                    else:
+                        answer.chunks = self._session.unpack(reply, m.Done).chunks
         except Error as error:
             self._session.end(error)
         expired_before = time.monotonic() - PATIENCE_S - self._session.welcome.l2_deadline_s

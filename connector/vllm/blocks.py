@@ -66,7 +66,7 @@ class Blocks:
                 return None
             skips.append(skip)
             block_ids.append([table[position].block_id for position in wanted])
-        return Retrieve(self.namespace, self.keys(request, chunks), skips), block_ids
+        return Retrieve(self.namespace, self.keys(request, chunks), skips, local_tokens), block_ids
 
     def sources(
         self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range

@@ -173,6 +173,19 @@ def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
     return state.boundary_state_offloads if state else {}
 
 
+def hashed_beside_tokens(pool: Any, request: Any, starts: range) -> dict[str, Any]:
+    """The fields of a KV event from which a router can hash the blocks that start so."""
+    from vllm.v1.core import kv_cache_utils as utils
+
+    generate = getattr(pool, "generate_event_extra_keys", utils.generate_block_hash_extra_keys)
+    keys = [generate(request, start, start + starts.step, 0)[0] for start in starts]
+    fields = {"extra_keys": getattr(utils, "to_event_extra_keys", list)(keys)}
+    if getattr(pool, "num_hash_lookahead_tokens", 0):  # 0.33
+        ahead = (pool.get_lookahead_token_ids(request, start + starts.step) for start in starts)
+        fields["lookahead_token_ids"] = list(ahead)
+    return fields
+
+
 def transfer_results(finished: set[str], failed: set[str]) -> Any:
     return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
 

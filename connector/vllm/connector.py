@@ -18,6 +18,7 @@ from kvshm.connector.vllm.metadata import Jobs, Progress
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.side import Side
+from kvshm.connector.vllm.uncached import UncachedSide
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,11 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
         settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self.kvshm_side = Side()
         self._open_scheduler: Callable[[Any], Side] | None = None  # until vLLM has its blocks
+        self._settings = settings
         is_scheduler = role == KVConnectorRole.SCHEDULER
         if is_scheduler:
             _log_settings(vllm_config, settings)
-        with _uncached_on_error(report=is_scheduler):
+        with self._uncached_on_error(vllm_config, report=is_scheduler):
             releases.check_version(vllm.__version__)
             from kvshm.connector.vllm.scheduler import SchedulerSide
             from kvshm.connector.vllm.worker import WorkerSide
@@ -87,7 +89,7 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         open_side, self._open_scheduler = self._open_scheduler, None
         if open_side:
-            with _uncached_on_error(report=True):
+            with self._uncached_on_error(self._vllm_config, report=True):
                 self.kvshm_side = open_side(kv_cache_manager)
 
     def on_new_request(self, request: Any) -> None:
@@ -116,6 +118,9 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
         return False, None  # jobs hold their own references
 
     request_finished_all_groups = request_finished
+
+    def take_events(self) -> list[Any]:
+        return self.kvshm_side.take_events()
 
     def has_pending_push_work(self) -> bool:
         return self.kvshm_side.has_jobs()
@@ -185,15 +190,27 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
 
         return Metrics(*arguments, **options)
 
-
-@contextlib.contextmanager
-def _uncached_on_error(report: bool) -> Iterator[None]:
-    try:
-        yield
-    except (Error, ImportError, AttributeError) as error:  # the last two: vLLM has moved something
-        if report or not isinstance(error, Error):
+    @contextlib.contextmanager
+    def _uncached_on_error(self, config: Any, report: bool) -> Iterator[None]:
+        try:
+            yield
+        except (Error, ImportError, AttributeError) as error:  # the last two: vLLM has changed
             reason = error if isinstance(error, Error) else f"this vLLM is unlike others: {error!r}"
-            log.warning("kvshm: this model runs uncached: %s", reason)
+            if report or not isinstance(error, Error):
+                log.warning("kvshm: this model runs uncached: %s", reason)
+            if report:
+                with contextlib.suppress(Error, AttributeError):  # the log has said it
+                    endpoint = self._settings.endpoint(config)
+                    self.kvshm_side = UncachedSide(endpoint, str(reason), _recorder())
+
+
+def _recorder() -> Any:
+    with contextlib.suppress(ImportError):
+        if _is_supported():
+            from kvshm.connector.vllm.stats import Recorder
+
+            return Recorder()
+    return None
 
 
 def _is_supported() -> bool:

@@ -22,11 +22,12 @@ class Eligibility:
         self._config, self._adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
         self._loads, self.stores = role != "kv_producer", role != "kv_consumer"
+        self.limit = ""  # why it does less than its role asks
         if self._loads and compat.needs_routes_of_a_hit(config):
             self._loads = False
-            log.warning(
-                "kvshm: this engine stores but loads nothing, since a hit has no routed experts "
-                "to return; drop --enable-return-routed-experts, or use vLLM 0.33 or later"
+            self._note_limit(
+                "stores but loads nothing, since a hit has no routed experts to return; "
+                "drop --enable-return-routed-experts, or use vLLM 0.33 or later"
             )
 
     def track(self, request: Any) -> Tracked | None:
@@ -69,7 +70,11 @@ class Eligibility:
     def stop_storing(self, reason: str) -> None:
         if self.stores:
             self.stores = False
-            log.warning("kvshm: this engine stores no more: %s", reason)
+            self._note_limit(f"stores no more: {reason}")
+
+    def _note_limit(self, limit: str) -> None:
+        self.limit = f"it {limit}"
+        log.warning("kvshm: this engine %s", limit)
 
 
 def _names_media_by_counter(config: Any) -> bool:

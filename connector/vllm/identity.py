@@ -17,15 +17,18 @@ import torch
 import vllm
 import vllm.envs
 
+from kvshm.connector.attach import label
 from kvshm.connector.vllm import built_with, compat, fields
 from kvshm.connector.vllm.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
 from kvshm.connector.vllm.fingerprint import File, changed_since, fingerprint, list_files
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.messages import MAX_SETTINGS
 
 log = logging.getLogger(__name__)
 
 METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
 _MAX_ADAPTERS = 16384
+_WORD = re.compile(r"[\w.+-]{1,24}", re.ASCII)
 # The text of these tells all that they hold.
 _EXACT_TYPES = type(None), bool, int, float, str, bytes, torch.dtype
 # Other loaders take the weights from somewhere besides the model's own files.
@@ -39,14 +42,37 @@ def digest(*facts: object) -> bytes:
     return hashlib.sha256(ascii(_plain(facts)).encode()).digest()
 
 
+class Identity(NamedTuple):
+    digest: bytes
+    facts: dict[str, object]  # the same by name, with what the block hashes depend on
+    why_private: str
+
+
 def engine_identity(config: Any) -> bytes:
+    return identify(config).digest
+
+
+def identify(config: Any) -> Identity:
     try:
-        _warn_of_random_seed(config)
-        return digest(*_facts(config))
+        why_private = _warn_of_random_seed(config)
+        facts = _facts(config)
+        return Identity(digest(*facts), _by_name(config, *facts), why_private)
     except Exception as error:  # an unknown field can hold anything, and vLLM must still serve
         reason = error if isinstance(error, Error | OSError) else repr(error)
         log.warning("kvshm: this engine's entries are its own, and end with it: %s", reason)
-        return secrets.token_bytes(32)
+        return Identity(secrets.token_bytes(32), {}, str(reason))
+
+
+def as_settings(facts: dict[str, object]) -> dict[str, str]:
+    """For the server's status. Any value but a number or a word may be secret, so it is hashed."""
+    items = list(facts.items())
+    if rest := items[MAX_SETTINGS - 1 :]:
+        items[MAX_SETTINGS - 1 :] = [("further settings", rest)]
+    texts = ((name, value, str(_plain(value))) for name, value in items)
+    return {
+        label(name): text if _WORD.fullmatch(text) else f"#{digest(value).hex()[:8]}"
+        for name, value, text in texts
+    }
 
 
 class _Adapter(NamedTuple):
@@ -118,6 +144,20 @@ def _facts(config: Any) -> list[object]:
     return facts
 
 
+def _by_name(
+    config: Any, release: object, weights: object, model: Any, settings: Any, additions: Any = ()
+) -> dict[str, object]:
+    named = {"vLLM's release": release, "weights": weights}
+    for section, found in settings.items():
+        named |= {f"{section}.{k}" if k in named else k: value for k, value in found.items()}
+    named |= {name.lstrip("."): value for name, value in dict(additions).items()}
+    named["prefix_caching_hash_algo"] = config.cache_config.prefix_caching_hash_algo
+    named["PYTHONHASHSEED"] = os.environb.get(b"PYTHONHASHSEED")
+    return named | {
+        f"config.json's {k}": value for k, value in model.items() if k not in _PROVENANCE
+    }
+
+
 def _additions(config: Any) -> dict[str, object]:
     found = fields.set_and_not_known_harmless(config)
     for name, usual in VARIABLES_IF_NOT.items():
@@ -147,21 +187,21 @@ def _as_its_draft(config: Any) -> Any:
     return config
 
 
-def _warn_of_random_seed(config: Any) -> None:
+def _warn_of_random_seed(config: Any) -> str:
     if "PYTHONHASHSEED" in os.environ:
-        return
+        return ""
     if not compat.has_fixed_hash_seed():
         seeded, remedy = "its block hashes", "use vLLM 0.29 or later"
     elif "xxhash" in config.cache_config.prefix_caching_hash_algo:
         seeded, remedy = "xxhash", "use --prefix-caching-hash-algo sha256"
     else:
-        return
-    log.warning(
-        "kvshm: vLLM seeds %s at random, which rules out hits across restarts and engines; "
-        "set PYTHONHASHSEED=0 for every engine, or %s",
-        seeded,
-        remedy,
+        return ""
+    reason = (
+        f"vLLM seeds {seeded} at random, which rules out hits across restarts and engines; "
+        f"set PYTHONHASHSEED=0 for every engine, or {remedy}"
     )
+    log.warning("kvshm: %s", reason)
+    return reason
 
 
 def _weights(config: Any) -> object:

@@ -5,6 +5,7 @@ Each step looks a little way into that queue, and stores the prompts whose tails
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from kvshm.transport.plan import Direction
 
 _STEPS_AHEAD = 2  # a store takes a step or two, and the next ones allocate meanwhile
 _MOST_OF_POOL = 1 / 8  # what is within the depth is in both pools at once
+
+OnStored = Callable[[int], None]  # takes how many chunks were offered
 
 
 def why_eager(config: Any, model: Model) -> str | None:
@@ -39,6 +42,7 @@ class _Prompt:
     placed: Placed
     block_hashes: list[bytes]
     num_prompt_tokens: int
+    on_stored: OnStored | None
 
 
 class _Tail(NamedTuple):
@@ -57,8 +61,10 @@ class LazyStores:
         self._held_blocks = 0  # that will return to the head of the queue
         self._largest_step_blocks = 0
 
-    def remember(self, request: Any, placed: Placed, tables: Any, chunks: int) -> None:
-        prompt = _Prompt(placed, request.block_hashes, request.num_prompt_tokens)
+    def remember(
+        self, request: Any, placed: Placed, tables: Any, chunks: int, on_stored: OnStored | None
+    ) -> None:
+        prompt = _Prompt(placed, request.block_hashes, request.num_prompt_tokens, on_stored)
         table = tables[self._model.group_numbers[0]]
         step = placed.blocks.chunk_tokens // self._model.groups[0].block_tokens
         for count, block_id in enumerate(table[step - 1 : chunks * step : step], 1):
@@ -120,11 +126,13 @@ class LazyStores:
             run.append(block)
             block = block.next_free_block
         self._held_blocks += len(run)
-        on_end = functools.partial(self._put_back, run)
+        on_end = functools.partial(self._end, run, prompt, end)
         number = self._holds.take(Direction.STORE, block_ids, on_end=on_end)
         self._jobs.append(StoreJob(number, store, block_ids))
 
-    def _put_back(self, run: list[Any]) -> None:
+    def _end(self, run: list[Any], prompt: _Prompt, chunks: int) -> None:
+        if prompt.on_stored:
+            prompt.on_stored(chunks)
         self._held_blocks -= len(run)
         queue, free = self._pool.free_block_queue, [block for block in run if not block.ref_cnt]
         for block in free:

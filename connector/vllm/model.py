@@ -8,13 +8,14 @@ from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.drafts import lookahead_tokens
 from kvshm.connector.vllm.features import check_features
 from kvshm.connector.vllm.field_table import NO_CAUSAL_KV
-from kvshm.connector.vllm.identity import digest, engine_identity
+from kvshm.connector.vllm.identity import as_settings, digest, identify
 from kvshm.connector.vllm.metadata import Shard
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.messages import Group, Namespace
 
 _RINGS = "CircularBuffer", "KpoolTail"
 _FAR_TOKENS = 1 << 30
+_WORKERS = "KV layout, attention backend or processor"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,19 @@ class Model:
         self.allows_full_hit = len(self.groups) == len(managers) and all(
             group.reach_tokens is None for group in self.groups
         )
-        self._identity = digest(engine_identity(config), self.groups, self.hash_tokens, specs)
+        identity = identify(config)
+        self.why_private = identity.why_private
+        self._identity = digest(identity.digest, self.groups, self.hash_tokens, specs)
+        blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
+        self._facts = identity.facts and identity.facts | blocks
+
+    def settings(self, shards: list[Shard] | None) -> dict[str, str]:
+        """What two engines must have in common to share. A value is empty until it is known."""
+        if not self._facts:
+            return {}
+        workers = [(shard.signature, shard.block_bytes, shard.replicas) for shard in shards or ()]
+        settings = as_settings({_WORKERS: workers} | self._facts)
+        return settings if shards else settings | {_WORKERS: ""}
 
     def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
         if problems := [shard.problem for shard in shards.values() if shard.problem]:

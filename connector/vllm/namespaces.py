@@ -13,7 +13,7 @@ from kvshm.connector.vllm.metadata import Shard, Updates
 from kvshm.connector.vllm.model import Model
 from kvshm.connector.vllm.request import Placed, Tracked
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import Namespace
+from kvshm.transport.messages import EngineState, Namespace
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ class Namespaces:
         self._vllm_has_old_kv = False
         self._inputs: object = None
         self._namespace: Namespace | None = None
+        self.state: EngineState = "private" if model.why_private else "caching"
+        self.reason, self.settings = model.why_private, model.settings(None)
 
     def place(self, tracked: Tracked) -> Placed | None:
         """None while nothing can be cached."""
@@ -70,8 +72,9 @@ class Namespaces:
         if shards and self._shards is None:
             try:
                 self._shards = self._model.check_shards(shards)
+                self.settings = self._model.settings(self._shards)
             except Error as error:
-                self._shards = []
+                self._shards, self.state, self.reason = [], "uncached", str(error)
                 log.warning("kvshm: this engine runs uncached: %s", error)
 
     def learn_updates(self, updates: Updates) -> None:
@@ -91,6 +94,8 @@ class Namespaces:
         """Put all earlier entries out of this engine's reach."""
         if not self.generation:
             log.warning("kvshm: this engine shares no entries until it restarts, as %s", reason)
+        if self.state == "caching":
+            self.state, self.reason = "private", reason
         # Random, because with a counter two engines that were each reset once would share KV.
         self.generation = secrets.token_bytes(16)
 

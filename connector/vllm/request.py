@@ -45,6 +45,11 @@ class Question:
         if self.asked_chunks:
             self._answer = self._lookups.send(self._lookup)
 
+    @property
+    def answered_chunks(self) -> int:
+        """By whatever answer has come, without waiting."""
+        return (self._answer and self._answer.chunks) or self._found_chunks or 0
+
     def is_open_for_this_step(self) -> bool:
         if not self._answer or self._found_chunks is not None:
             return False

@@ -16,6 +16,7 @@ from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.admission import Admission
 from kvshm.connector.vllm.drafts import DraftGaps
 from kvshm.connector.vllm.eligibility import Eligibility
+from kvshm.connector.vllm.events import Events
 from kvshm.connector.vllm.holds import Holds
 from kvshm.connector.vllm.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Settled
@@ -53,7 +54,12 @@ class SchedulerSide(Side):
             log.warning("kvshm: lazy_offload has no effect, and stores are eager: %s", reason)
         elif settings.lazy_offload:
             lazy = LazyStores(model, pool, self._namespaces, self._holds)
-        self._stores = Stores(manager, self._namespaces, self._eligibility, self._holds, lazy)
+        self._events = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            self._events = Events(manager, model, self._namespaces, self._lookups)
+        self._stores = Stores(
+            manager, self._namespaces, self._eligibility, self._holds, lazy, self._events
+        )
         self._retentions = Retentions(self._lookups, config.model_config.model)
         self._draft_gaps = DraftGaps(config, model.hash_tokens)
         self._stats = Recorder()
@@ -62,6 +68,7 @@ class SchedulerSide(Side):
         self._has_other_members = False
         self._loads: list[LoadJob] = []  # of the step being scheduled
         self._admitted: list[Tracked] = []  # in that step, with no load of ours
+        self._describe()
 
     def meet(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -74,8 +81,12 @@ class SchedulerSide(Side):
             )
 
     def take_stats(self) -> Stats | None:
-        self._stats.connection(self._lookups.chunk_tokens is not None)
+        self._describe()
+        self._stats.condition(self._namespaces.state, connected=self._lookups.session is not None)
         return self._stats.take()
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
 
     def close(self) -> None:
         self._lookups.close()
@@ -132,8 +143,10 @@ class SchedulerSide(Side):
                 self._admitted.append(tracked)
             tracked.state = State.COMPUTING
             self._admission.parked.pop(request.request_id, None)
-        if tracked.placed:
-            tracked.placed.question = None  # a preempted request asks afresh
+        if (placed := tracked.placed) and (question := placed.question):
+            placed.question = None  # a preempted request asks afresh
+            if self._events:
+                self._events.offer(request, placed, question.answered_chunks)
 
     def finish(self, request: Any) -> None:
         self._admission.streams.discard(request.request_id)
@@ -158,6 +171,8 @@ class SchedulerSide(Side):
         self._admission.end_step()
         self._lookups.end_step()
         wants_shards, idle = self._namespaces.ask_for_shards(), not output.num_scheduled_tokens
+        if self._events:
+            self._events.ask(is_computing=not idle)
         return Jobs(stores, loads, self._namespaces.updates, wants_shards, idle)
 
     def learn(self, connector_output: Any) -> None:
@@ -177,7 +192,7 @@ class SchedulerSide(Side):
                     del self._admission.parked[request_id]
 
     def has_jobs(self) -> bool:
-        return len(self._holds) > 0
+        return len(self._holds) > 0 or bool(self._events and self._events.needs_a_step)
 
     def will_free_blocks(self) -> bool:
         return self._holds.has_orphaned(Direction.STORE)
@@ -189,6 +204,7 @@ class SchedulerSide(Side):
             "its connector was reset, which vLLM's sleep and pause do by default; with "
             "reset_connector=False (vLLM 0.34 and later) an engine goes on sharing"
         )
+        self._describe()
 
     def let_go(self, scheduler: Any, reports: Sequence[Settled]) -> None:
         for report in reports:
@@ -200,6 +216,13 @@ class SchedulerSide(Side):
     def note_empty_prefix_cache(self) -> None:
         self._namespaces.note_empty_prefix_cache()
         self._draft_gaps.forget()
+        if self._events:  # vLLM's event for this makes a router forget every medium
+            self._events.start_over()
+
+    def _describe(self) -> None:
+        own, ranks = self._namespaces, self._model.ranks
+        reason = own.reason or self._eligibility.limit
+        self._lookups.describe(engine.standing(own.state, reason, ranks, own.settings))
 
     def _loadable_tokens(self, tracked: Tracked, now: float) -> int | None:
         if self._namespaces.is_about_to_open:

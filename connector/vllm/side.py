@@ -43,6 +43,9 @@ class Side:
     def finish(self, request: Any) -> None:
         pass
 
+    def take_events(self) -> list[Any]:
+        return []
+
     def has_jobs(self) -> bool:
         return False
 

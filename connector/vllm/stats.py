@@ -1,17 +1,19 @@
 """The connector's counts and timings, for vLLM's own log line and its /metrics.
 
 They travel as a flat dict that holds only what happened: lists join, counts add up, and the latest
-`connected` wins.
+`connected` and `state` win.
 """
 
+import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
+from kvshm.transport.messages import EngineState
 from kvshm.transport.plan import Direction
 
 _COUNTERS = {
@@ -41,7 +43,7 @@ class Stats(KVConnectorStats):
     def aggregate(self, other: "Stats") -> "Stats":
         # A new dict with new lists, since vLLM hands the same data to each of its loggers.
         merged = self.data | other.data
-        for name in (self.data.keys() & other.data.keys()) - {"connected"}:
+        for name in (self.data.keys() & other.data.keys()) - {"connected", "state"}:
             merged[name] = self.data[name] + other.data[name]
         return Stats(merged)
 
@@ -65,7 +67,7 @@ class Recorder:
     def __init__(self, counts_tokens: bool = True) -> None:
         """Every rank moves the same tokens, so only one of them counts them."""
         self._counts_tokens = counts_tokens
-        self._connected: bool | None = None
+        self._condition: object = None
         self._data: dict[str, Any] = {}
 
     def transfer(self, direction: Direction, tokens: int | None, seconds: float) -> None:
@@ -80,9 +82,10 @@ class Recorder:
     def waited_for_lookup(self, seconds: float) -> None:
         self._add("lookup_wait_seconds", seconds)
 
-    def connection(self, connected: bool) -> None:
-        if connected is not self._connected:
-            self._connected, self._data["connected"] = connected, int(connected)
+    def condition(self, state: EngineState, connected: bool) -> None:
+        if self._condition != (state, connected):
+            self._condition = state, connected
+            self._data |= {"state": state if connected else "uncached", "connected": int(connected)}
 
     def take(self) -> Stats | None:
         """None for a quiet step, which then costs vLLM nothing to send."""
@@ -105,6 +108,15 @@ class Metrics(KVConnectorPromMetrics):
             self._add(name, meaning, self._histogram_cls, "observe", buckets=_BUCKETS_S)
         meaning = "Whether the kvshm server was answering at the engine's last step."
         self._add("connected", meaning, self._gauge_cls, "set", multiprocess_mode="mostrecent")
+        gauge = self._gauge_cls(
+            name="vllm:kvshm_state",
+            documentation="1 for the engine's state at its last step, and 0 for the others.",
+            labelnames=[*self._labelnames, "state"],
+            multiprocess_mode="mostrecent",
+        )
+        for engine, labels in self.per_engine_labelvalues.items():
+            by_state = {state: gauge.labels(*labels, state) for state in get_args(EngineState)}
+            self._recorders[engine, "state"] = functools.partial(_set_state, by_state)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, values in transfer_stats_data.items():
@@ -117,3 +129,8 @@ class Metrics(KVConnectorPromMetrics):
         )
         for engine, labels in self.per_engine_labelvalues.items():
             self._recorders[engine, name] = getattr(metric.labels(*labels), verb)
+
+
+def _set_state(gauges: dict[str, Any], current: str) -> None:
+    for state, gauge in gauges.items():
+        gauge.set(state == current)

@@ -8,8 +8,9 @@ from typing import Any
 from kvshm.connector.vllm import compat
 from kvshm.connector.vllm.blocks import Offer
 from kvshm.connector.vllm.eligibility import Eligibility
+from kvshm.connector.vllm.events import Events
 from kvshm.connector.vllm.holds import Holds
-from kvshm.connector.vllm.lazy import LazyStores
+from kvshm.connector.vllm.lazy import LazyStores, OnStored
 from kvshm.connector.vllm.metadata import StoreJob
 from kvshm.connector.vllm.namespaces import Namespaces
 from kvshm.connector.vllm.request import Placed, State, Tracked
@@ -27,9 +28,10 @@ class Stores:
         eligibility: Eligibility,
         holds: Holds,
         lazy: LazyStores | None,
+        events: Events | None,
     ) -> None:
         self._manager, self._namespaces, self._eligibility = manager, namespaces, eligibility
-        self._holds, self._lazy = holds, lazy
+        self._holds, self._lazy, self._events = holds, lazy, events
         # Requests that may end before they are offered again. vLLM's own cache outlasts them.
         self._rewound: collections.deque[Tracked] = collections.deque(maxlen=_MAX_FINISHED)
 
@@ -52,11 +54,15 @@ class Stores:
         if (placed := self._place(tracked)) and self._eligibility.has_same_adapter(tracked):
             request = tracked.request
             tables = self._manager.get_block_ids(request.request_id)
-            self._lazy.remember(request, placed, tables, tracked.storable_chunks(placed, 0))
+            chunks = tracked.storable_chunks(placed, 0)
+            self._lazy.remember(request, placed, tables, chunks, self._on_stored(request, placed))
 
     def clear_the_way(self, tokens: int) -> bool:
         """Whether a load of so many tokens can have its blocks now, at no loss."""
         return not self._lazy or self._lazy.clear_the_way(tokens)
+
+    def _on_stored(self, request: Any, placed: Placed) -> OnStored | None:
+        return functools.partial(self._events.offer, request, placed) if self._events else None
 
     def _is_lazy(self, tracked: Tracked) -> bool:
         return bool(self._lazy and not tracked.retentions)
@@ -100,7 +106,10 @@ class Stores:
         store.retentions = list(tracked.retentions)
         if any(block_ids) and self._eligibility.has_same_adapter(tracked):
             rewind = functools.partial(self._rewind, tracked, placed, placed.rewinds)
-            yield StoreJob(self._holds.take(Direction.STORE, block_ids, rewind), store, block_ids)
+            on_stored = self._on_stored(tracked.request, placed)
+            on_end = functools.partial(on_stored, end) if on_stored else None
+            number = self._holds.take(Direction.STORE, block_ids, rewind, on_end)
+            yield StoreJob(number, store, block_ids)
 
     def _rewind(self, tracked: Tracked, placed: Placed, rewinds_at_planning: int) -> None:
         """To the start, since the head may be what is missing. The server skips what it has."""

@@ -35,12 +35,12 @@ def report_through_vllm():
         second.transfer(Direction.LOAD, 512, 0.004)
         second.transfer(Direction.STORE, None, 1.0)
         scheduler.waited_for_lookup(0.0005)
-        scheduler.connection(True)
+        scheduler.condition("private", connected=True)
         stats = first.take().aggregate(second.take()).aggregate(scheduler.take())
         data = msgspec.msgpack.decode(msgspec.msgpack.encode(stats.to_dict()))
         line.observe(data)
         prom.observe(data, 1)
-    scheduler.connection(True)
+    scheduler.condition("private", connected=True)
     assert first.take() is second.take() is scheduler.take() is None  # a quiet step sends nothing
     print("release", vllm.__version__)
     line.log(lambda form, text: print(text))
@@ -57,11 +57,13 @@ def test_two_ranks_and_a_scheduler_add_up_in_the_log_line_and_the_metrics(releas
     assert f"release {release}" in output
     assert {
         "kvshm_connected=1, kvshm_loads=4, kvshm_load_mean_ms=3.0, kvshm_load_tokens=1024, "
-        "kvshm_lookup_wait_ms=1.0, kvshm_store_failures=2",
+        "kvshm_lookup_wait_ms=1.0, kvshm_state=private, kvshm_store_failures=2",
         'vllm:kvshm_load_tokens_total{engine="0"} 0.0',
         'vllm:kvshm_load_tokens_total{engine="1"} 1024.0',
         'vllm:kvshm_load_seconds_bucket{engine="1",le="0.0025"} 2.0',
         'vllm:kvshm_load_seconds_count{engine="1"} 4.0',
         'vllm:kvshm_store_failures_total{engine="1"} 2.0',
         'vllm:kvshm_connected{engine="1"} 1.0',
+        'vllm:kvshm_state{engine="1",state="private"} 1.0',
+        'vllm:kvshm_state{engine="1",state="caching"} 0.0',
     } <= set(output.splitlines())

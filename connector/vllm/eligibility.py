@@ -60,6 +60,7 @@ class Eligibility:
             may_load=self._loads and not (options.skip_load or compat.skips_reading(request)),
             max_store_tokens=0 if options.skip_save else limit,
             retentions=[Retention(options.retain_s)] if options.retain_s else [],
+            tags=options.tags,
         )
 
     def has_same_adapter(self, tracked: Tracked) -> bool:

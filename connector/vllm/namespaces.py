@@ -40,7 +40,7 @@ class Namespaces:
         if not (namespace := self._current()):
             return None
         if not tracked.placed or tracked.placed.engine_namespace is not namespace:
-            own = _within(namespace, tracked.adapter)
+            own = _within(_within(namespace, tracked.adapter), tracked.tags)
             own = _within(own, self._secret if tracked.is_private else None)
             tracked.placed = Placed(
                 namespace, Blocks(self._model, self._pool, own, self._saves_decode)

@@ -90,6 +90,7 @@ class Tracked:
     may_load: bool
     max_store_tokens: int
     retentions: list[Retention]
+    tags: str = ""
     state: State = State.WAITING
     generation: bytes = b""  # the engine's, when the request's KV began
     local_tokens: int = 0  # of vLLM's own hit

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _PREFIXES = ("kvshm.", "lmcache.mp.")
 _REQUEST_PREFIXES = ("kvshm.", "lmcache.")
+_TAG = re.compile(r"(?is)\s*(?:kvshm|lmcache)\.tag\.(.+)")
 
 
 def _host(value: Any, name: str) -> str:
@@ -65,8 +66,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
 # LMCache's keys that have no effect here.
 _NOT_NEEDED = {
     "mp_transfer_mode": "kvshm picks its route by a test copy; kvshm.transport overrides that",
-    "isolated_ipc": "kvshm shares no CUDA events, and takes the ring where CUDA IPC fails",
-    "use_vmm_api": "kvshm takes the ring for VMM memory",
+    "isolated_ipc": "the engine must still share /dev/shm with the server, though nothing else",
+    "use_vmm_api": "kvshm takes its mapped route for VMM memory",
     "eager_prefetch": "lookups are always sent as a request arrives",
     "nonblocking_lookup_status": "a lookup is one round trip, and never blocks",
     "hash_algorithm": "kvshm uses vLLM's own block hashes",
@@ -96,6 +97,12 @@ _SERVER_FLAGS = {
 }
 _KEYS = (*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON)
 _REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens", "retain_s")
+_NOT_NEEDED_IN_A_REQUEST = {
+    "cached_token_stats": (
+        "with --enable-prompt-tokens-details, vLLM reports a request's cached tokens in its usage"
+    ),
+    "lmcache.ttl": "entries do not expire, but are evicted when their room is needed",
+}
 
 
 @dataclass(frozen=True)
@@ -151,6 +158,7 @@ class RequestOptions:
     skip_load: bool = False
     max_offload_tokens: int | None = None
     retain_s: float = 0.0
+    tags: str = ""  # requests share entries only if these are equal
 
     @classmethod
     def parse(cls, params: Mapping[str, Any] | None) -> "RequestOptions":
@@ -158,13 +166,12 @@ class RequestOptions:
         given = {str(key).strip().lower(): value for key, value in (params or {}).items()}
         for key in given:
             prefix, _, name = key.partition(".")
-            if key == "cached_token_stats":
-                _say_once(
-                    "cached_token_stats is not needed: with --enable-prompt-tokens-details, "
-                    "vLLM reports a request's cached tokens in its usage"
-                )
+            if reason := _NOT_NEEDED_IN_A_REQUEST.get(key):
+                _say_once(f"{key} is not needed: {reason}")
             # It may be a misspelt wish to keep this prompt out of the cache.
-            elif f"{prefix}." in _REQUEST_PREFIXES and name not in _REQUEST_KEYS:
+            elif f"{prefix}." in _REQUEST_PREFIXES and not (
+                name in _REQUEST_KEYS or _TAG.match(key)
+            ):
                 hint = _hint(name[:100], f"{prefix}.", _REQUEST_KEYS)
                 raise Error(f"{key[:100]!r} is not a request option; {hint}")
 
@@ -177,7 +184,19 @@ class RequestOptions:
             any(read("skip_load", parse_flag)),
             min(read("max_offload_tokens", parse_count), default=None),
             min(read("retain_s", parse_retention), default=0.0),
+            _tags(params or {}),
         )
+
+
+def _tags(params: Mapping[str, Any]) -> str:
+    """Whatever their order and prefix. In doubt they differ, as do `User` and `user`."""
+    tags = set()
+    for key, value in params.items():
+        if value is not None and (match := _TAG.match(str(key))):
+            if not isinstance(value, str | int | float):
+                raise Error(f"{str(key)[:100]!r} must be a string or a number")
+            tags.add((match[1].strip(), repr(value)))
+    return repr(sorted(tags)) if tags else ""
 
 
 def _hint(name: str, prefix: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 from typer import Exit, Option
 
 from kvshm._cli.status import Url, engine_note, printable, size
+from kvshm.server.options import parse_size_gb
 from kvshm.shm_layout import room, segment
 from kvshm.shm_layout.errors import Error
 from kvshm.transport import host_copy
@@ -36,12 +37,13 @@ class Finding(NamedTuple):
 def doctor(
     url: Url = DEFAULT_URL,
     l1_size_gb: Annotated[
-        float | None, Option(min=0, help="Check that a new pool of this size would fit.")
+        str | None, Option(metavar="SIZE", help="Check that a new pool of this size would fit.")
     ] = None,
 ) -> None:
     """Check this host and the server. Run it where the engine runs; exits 1 if a check fails."""
     address, failed = Address.parse(url), False
-    for finding in _examine(address, l1_size_gb):
+    size_gb = None if l1_size_gb is None else parse_size_gb(l1_size_gb, "--l1-size-gb")
+    for finding in _examine(address, size_gb):
         print(f"{finding.verdict:4}  {finding.subject:18}  {printable(finding.detail)}", flush=True)
         failed |= finding.verdict == "FAIL"
     raise Exit(failed)

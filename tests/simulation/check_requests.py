@@ -117,6 +117,14 @@ def test_a_salt_hits_only_itself(host):
     assert [serve(start(host), cache_salt=salt) for salt in ("b", None, "a")] == [0, 0, 32]
 
 
+def test_tags_keep_entries_apart_and_a_ttl_does_not(host):
+    serve(start(host), params={"lmcache.tag.user": "a", "lmcache.tag.app": 1, "lmcache.ttl": 60})
+    others = {"lmcache.tag.user": "b", "lmcache.tag.app": 1}, {"lmcache.tag.user": "a"}, None
+    assert [serve(start(host), params=params) for params in others] == [0, 0, 0]
+    assert serve(start(host), params={"kvshm.tag.app": 1, "lmcache.tag.user": "a"}) == 32
+    assert serve(start(host), params={"lmcache.ttl": 5}) == 32
+
+
 def serve_image(engine, identifier):
     engine.scheduler.max_num_encoder_input_tokens = 100
     engine.scheduler.encoder_cache_manager = EncoderCacheManager(100)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from typer import Exit, Option
 
+from kvshm._cli.kept import kept_pools
 from kvshm._cli.status import Url, engine_note, printable, size
 from kvshm.server.options import parse_size_gb
 from kvshm.shm_layout import room, segment
@@ -51,6 +52,7 @@ def doctor(
 
 def _examine(address: Address, l1_size_gb: float | None) -> Iterator[Finding]:
     yield from _room(l1_size_gb)
+    yield from (Finding("info", "kept pool", detail) for detail in kept_pools())
     findings = list(_server(address))
     yield from findings
     reachable = not any(finding.verdict == "FAIL" for finding in findings)

@@ -29,6 +29,8 @@ class _Retention:
 class Retaining(Policy):
     def __init__(self, policy: Policy, clock: Callable[[], float]) -> None:
         self._policy, self._clock = policy, clock
+        # Told of each retention's name, seconds and entries; with no seconds, that it has ended.
+        self.on_change: Callable[[str, float, list[Entry]], None] = lambda *_: None
         self._counts: collections.Counter[Entry] = collections.Counter()  # of retentions
         self._last = Lru()
         self._by_name: dict[str, _Retention] = {}
@@ -50,6 +52,7 @@ class Retaining(Policy):
         self._listed_entries += len(retention.entries)
         self.release(name)
         self._by_name[name] = retention
+        self.on_change(name, ends_at - self._clock(), retention.entries)
         heapq.heappush(self._endings, retention)
         if len(self._endings) > 2 * len(self._by_name):
             self._endings = sorted(self._by_name.values())
@@ -57,6 +60,7 @@ class Retaining(Policy):
 
     def release(self, name: str) -> None:
         if retention := self._by_name.pop(name, None):
+            self.on_change(name, 0, [])
             entries, retention.entries = retention.entries, []
             self._listed_entries -= len(entries)
             self._counts.subtract(entry for entry in entries if entry.key)

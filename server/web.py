@@ -76,6 +76,7 @@ class Web(socketserver.ThreadingTCPServer):
 
     def health(self) -> dict[str, str]:
         self._loop.listener.check()
+        self.service.sessions.check_open()
         return {"status": "healthy"}
 
     def note_request(self, connection: socket.socket) -> None:

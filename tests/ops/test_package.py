@@ -1,6 +1,7 @@
-"""`kvshm.serve`, the package's surface, and the example that needs no vLLM."""
+"""`kvshm.serve`, the package's surface, and the examples that need no vLLM."""
 
 import inspect
+import re
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from kvshm._cli import app
 from kvshm.shm_layout import segment
 from kvshm.transport.address import Address
 from kvshm.transport.channel import greet
+from tests.ops.test_serving import write_model_with_tokenizer
 from tests.support.servers import free_port, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -132,3 +134,14 @@ def test_the_example_shares_tensors_between_two_processes(tmp_path):
     command = [sys.executable, EXAMPLES / "share_tensors.py"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
     assert output == "stored 1024 tokens\nloaded 1024 tokens, every byte equal\n"
+
+
+@pytest.mark.full
+@pytest.mark.vllm  # which brings transformers
+def test_the_example_shares_a_transformers_models_kv(tmp_path):
+    model = write_model_with_tokenizer(tmp_path / "model")
+    command = [sys.executable, EXAMPLES / "share_transformers_kv.py", model]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
+    first, second = re.findall(r"loaded (\d+) and stored (\d+)", output)
+    assert first[::-1] == second and int(second[0]) >= 512 and second[1] == "0"
+    assert output.count("the logits are as without the cache") == 2

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    agent_loop,
     clients,
     engine,
     growth,
     idle,
+    late_stores,
     lookup,
     outage,
     pieces,
@@ -20,7 +22,20 @@ from benchmarks.support import parts
 
 PARTS = {
     part.__name__.removeprefix("benchmarks."): part
-    for part in (throughput, pieces, clients, lookup, growth, pools, idle, engine, outage, trace)
+    for part in (
+        throughput,
+        pieces,
+        clients,
+        lookup,
+        growth,
+        pools,
+        idle,
+        engine,
+        outage,
+        trace,
+        late_stores,
+        agent_loop,
+    )
 }
 
 

@@ -54,6 +54,7 @@ class Engine:
         self.core = Core(self)
         self.updates = 0  # of the weights
         self.jobs = []  # those of every step
+        self.computed_tokens = 0
         self.copy_chance = 1.0
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._in_flight = collections.deque()
@@ -81,6 +82,7 @@ class Engine:
                 output.kv_connector_metadata, "metadata", [output.kv_connector_metadata]
             )
             self.jobs += [jobs for jobs in everyone if isinstance(jobs, Jobs)]
+            self.computed_tokens += output.total_num_scheduled_tokens
             self.seen["preemptions"] += len(output.preempted_req_ids)
             self._in_flight.append((output, self._execute(output)))
         if len(self._in_flight) >= (self.config.max_concurrent_batches if scheduled else 1):

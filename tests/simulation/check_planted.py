@@ -1,0 +1,49 @@
+"""Faults put into the product on purpose, which the other checks must find."""
+
+import pytest
+
+from tests.simulation import check_models  # isort: skip (it sets vLLM's environment)
+
+from kvshm.connector.vllm import replicas
+from kvshm.connector.vllm.blocks import Blocks
+from kvshm.connector.vllm.connector import KVShmConnector
+from kvshm.connector.vllm.drafts import DraftGaps
+from tests.simulation.configs import RELEASE
+from tests.simulation.serving import cached_tokens, serve, start
+
+
+@pytest.mark.skipif(RELEASE < 30, reason="it has no hook between the model and the drafter")
+def test_a_store_that_runs_ahead_of_the_drafter(host, monkeypatch):
+    monkeypatch.setattr(KVShmConnector, "finish_forward", KVShmConnector.wait_for_save)
+    serve(start(host, draft="draft_model"))
+    with pytest.raises(AssertionError, match="read wrong KV"):
+        serve(start(host, draft="draft_model"))
+
+
+@pytest.mark.skipif(RELEASE >= 34, reason="its runner never skips the drafter")
+def test_a_store_after_a_skipped_drafter(host, monkeypatch):
+    monkeypatch.setattr(DraftGaps, "in_step", lambda *_: [])
+    check = check_models.test_a_step_whose_drafter_is_skipped_leaves_nothing_in_the_cache
+    with pytest.raises(AssertionError):
+        check(host, monkeypatch, prefix_caching=False)
+    assert cached_tokens(host) == 32  # of which the drafter wrote 16
+
+
+@check_models.reading_ahead
+def test_a_cap_that_ignores_the_lookahead(host, monkeypatch):
+    def prompt_chunks(blocks, request):
+        return blocks.keyed_chunks(request, request.num_prompt_tokens)
+
+    monkeypatch.setattr(Blocks, "prompt_chunks", prompt_chunks)
+    check = check_models.test_a_drafter_hits_to_its_lookahead_and_a_replay_writes_nothing
+    with pytest.raises(AssertionError):
+        check(host, "mtp", 3, async_scheduling=False, length=33)
+    assert cached_tokens(host) == 32  # though the last chunk depends on two sampled tokens
+
+
+def test_ranks_taken_for_identical_under_context_parallelism(host, monkeypatch):
+    monkeypatch.setattr(replicas, "count", lambda *_: 4)
+    engine = start(host, [check_models.MLA], tensor_ranks=4, decode_context_ranks=2)
+    serve(engine)
+    with pytest.raises(AssertionError, match="read wrong KV"):
+        serve(engine)

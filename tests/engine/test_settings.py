@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvshm.transport import host_copy
+from kvshm.transport.routes.route import Direct
 from tests.engine import inside
 from tests.engine.harness import ENGINE_OPTIONS, connector, prompt, same_output
 from tests.support.servers import wait_until
@@ -29,8 +29,8 @@ def kvshm_metrics():
 
 
 def slow_down_copies(seconds):
-    copy = host_copy.copy
-    host_copy.copy = lambda *arguments: (time.sleep(seconds), copy(*arguments))
+    begin = Direct.begin
+    Direct.begin = lambda *arguments: (time.sleep(seconds), begin(*arguments))[1]
 
 
 def run_example(name, *arguments):

@@ -79,6 +79,7 @@ def start_engine(name, url=None):
     os.environ.pop("PYTHONHASHSEED", None)
     torch.backends.cpu.get_cpu_capability = lambda: "AVX2"
     torch.cpu._is_amx_tile_supported = lambda: False  # the one x86 kernel with pages of its own
+    torch.cpu._is_avx512_bf16_supported = lambda: False  # vLLM then changes a keyed dtype
     model, options, _ = ENGINES[name]
     transfer = {"kv_transfer_config": connector(url)} if url else {}
     inside.start(f"models/{model}", **ENGINE_OPTIONS | transfer | options)

@@ -57,6 +57,7 @@ class Cache:
         self.index = Index(policy_named(eviction_policy))
         self._clock = clock
         self._retaining: Retaining | None = None  # until someone asks, it costs nothing
+        self.on_retention: Callable[[str, float, list[Entry]], None] = lambda *_: None
         self.stored_entries = 0
         self.unfit_entries = 0
         self._admitted: set[Entry] = set()
@@ -148,11 +149,15 @@ class Cache:
         Under a name that is in use, this adds to that retention and never shortens it.
         """
         entries = _tail_first(self.table(namespace, keys))
+        self.retain_entries(entries, seconds, name)
+        return len(entries)
+
+    def retain_entries(self, entries: list[Entry], seconds: float, name: str) -> None:
         if not self._retaining:
             self._retaining = Retaining(self.index.policy, self._clock)
+            self._retaining.on_change = self.on_retention
             self.index.replace_policy(self._retaining)
         self._retaining.retain(entries, seconds, name)
-        return len(entries)
 
     def retain_all(self, namespace: Namespace, keys: bytes, retentions: list[Retention]) -> None:
         for seconds, name in map(astuple, retentions if keys else ()):

@@ -39,8 +39,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop(config.address, gid)))
-        # The index unlinks its own cycles, and a full collection would walk every entry.
-        gc.set_threshold(700, 10, 1 << 30)
+        gc.disable()  # while a kept pool's entries are made
         keeper = stack.enter_context(contextlib.closing(Keeper(config))) if config.keep_l1 else None
         if reclaimed := key_module.reclaim():
             log.info("reclaimed the shared memory of %d dead servers", reclaimed)
@@ -72,7 +71,10 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
                 return bool(service.sessions.present())  # until their copies have drained
             return True
 
+        # The index unlinks its own cycles, and a full collection would walk every entry.
         gc.freeze()
+        gc.set_threshold(700, 10, 1 << 30)
+        gc.enable()
         host_copy.start_helpers()
         if host_copy.FALLBACK_NOTICE:
             log.warning(host_copy.FALLBACK_NOTICE)

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from kvshm.shm_layout import key, segment
 from kvshm.shm_layout.errors import Error
@@ -53,6 +53,21 @@ class Hold(Record, tag=1):
 
 class Settings(Record, tag=2):
     chunk_tokens: int
+
+
+class Label(Record, tag=3):
+    namespace: bytes  # the start of its entries' keys
+    label: str
+
+
+class Retained(Record, tag=4):
+    name: str
+    ends_at: float  # in seconds since 1970
+    keys: list[bytes]
+
+
+Note = Settings | Label | Retained
+encode = msgpack.Encoder().encode
 
 
 class Opened(NamedTuple):

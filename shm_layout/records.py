@@ -15,7 +15,6 @@ The stamp is a number of the writer's. It is outside the checksum, so that it is
 import mmap
 import os
 import struct
-from typing import NamedTuple
 from zlib import crc32
 
 from kvshm.shm_layout.errors import Error
@@ -34,14 +33,9 @@ class Unusable(Error):
     """Why a kept pool cannot be adopted."""
 
 
-class Found(NamedTuple):
+class Records:
     """A record goes by its place: the offset of its first cell, in words."""
 
-    records: dict[int, bytes]
-    damaged: list[int]  # these stay as they are until they are erased
-
-
-class Records:
     def __init__(self, fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
         """It has no cell to write to until `scan`."""
         header = os.pread(fd, HEADER_BYTES, 0)
@@ -54,6 +48,7 @@ class Records:
             raise Unusable("its records do not match it")
         self._fd, self._cell_bytes = fd, CELL_BYTES[kind]
         self._room_bytes = self._cell_bytes - 16
+        self._fill_cell = struct.Struct(f"<Q{self._room_bytes}s").pack_into
         self._free: list[int] = []
         self._rest: dict[int, list[int]] = {}  # the later cells of long records
         size_bytes = os.fstat(fd).st_size // self._cell_bytes * self._cell_bytes
@@ -68,7 +63,8 @@ class Records:
         header = _HEADER.pack(MAGIC, VERSION, kind, pool_id, pool_bytes)
         os.pwrite(fd, header.ljust(HEADER_BYTES, b"\0"), 0)
 
-    def scan(self) -> Found:
+    def scan(self) -> tuple[dict[int, bytes], list[int]]:
+        """The sound records, and the damaged cells. Those stay as they are until erased."""
         words, records, damaged = self.words, {}, []
         places = range(HEADER_BYTES // 8, len(words), self._cell_bytes // 8)
         for place in places:
@@ -81,17 +77,18 @@ class Records:
         later = {place for rest in self._rest.values() for place in rest}
         self._free = [place for place in reversed(self._free) if place not in later]
         damaged = [place for place in damaged if place not in later]
-        return Found(records, damaged)
+        return records, damaged
 
-    def write(self, record: bytes) -> int:
+    def write(self, record: bytes, stamp: int = 0) -> int:
         """Return its place, or raise OSError if there is no room for it."""
         if (size := len(record)) > self._room_bytes:
             place = self._spread(record)
+            self.words[place + 1] = stamp
         else:
             if not self._free:
                 self.grow()
             place = self._free.pop()
-            self._bytes[8 * place + 16 : 8 * place + 16 + size] = record
+            self._fill_cell(self._bytes, 8 * place + 8, stamp, record)
         self.words[place] = size << 32 | crc32(record, place)
         return place
 
@@ -121,13 +118,13 @@ class Records:
         places = [self._free.pop() for _ in starts]
         for start, place, following in zip(starts, places, [*places[1:], 0], strict=True):
             part = record[start : start + part_bytes]
-            self._bytes[8 * place + 16 : 8 * place + 16 + len(part)] = part
+            self._fill_cell(self._bytes, 8 * place + 8, 0, part)
             self.words[place + self._cell_bytes // 8 - 1] = following
         self._rest[places[0]] = places[1:]
         return places[0]
 
     def _read(self, place: int, places: range) -> bytes | None:
-        size, checksum = divmod(self.words[place], 1 << 32)
+        size, checksum = (seal := self.words[place]) >> 32, seal & 0xFFFFFFFF
         if size <= self._room_bytes:
             record = self._bytes[8 * place + 16 : 8 * place + 16 + size]
             return record if size and crc32(record, place) == checksum else None
@@ -137,9 +134,8 @@ class Records:
             if following not in places or following in cells:
                 return None
             cells[following] = None
-        record = b"".join(self._bytes[8 * it + 16 : 8 * it + 16 + part_bytes] for it in cells)[
-            :size
-        ]
+        parts = (self._bytes[8 * it + 16 : 8 * it + 16 + part_bytes] for it in cells)
+        record = b"".join(parts)[:size]
         if crc32(record, place) != checksum:
             return None
         self._rest[place] = list(cells)[1:]

@@ -3,17 +3,16 @@
 import functools
 import logging
 
-import msgspec
+import numpy as np
 
 from kvshm.server.index import Entry, Index, Listener, Use
-from kvshm.shm_layout.kept import Stored
+from kvshm.server.keep.legacy import Legacy
+from kvshm.shm_layout.kept import Stored, encode
 from kvshm.shm_layout.records import Records
 
 log = logging.getLogger(__name__)
 
 _REPLAY_ENTRIES = 1024  # a policy may treat the entries of one use as one
-
-encode = msgspec.msgpack.Encoder().encode
 
 
 class Recorder(Listener):
@@ -24,14 +23,11 @@ class Recorder(Listener):
         self._uses = 0
 
     def published(self, entry: Entry) -> None:
-        parent, file = entry.parent, self._file
+        stored = Stored(entry.key, entry.parent.key if entry.parent else b"", entry.extents)
         try:
-            place = file.write(
-                encode(Stored(entry.key, parent.key if parent else b"", entry.extents))
-            )
+            entry.record = self._file.write(encode(stored), entry.used_at)
         except OSError as error:
-            return _warn_once(error.strerror)
-        entry.record, file.words[place + 1] = place, entry.used_at
+            _warn_once(error.strerror)
 
     def used(self, entries: list[Entry], use: Use | None) -> None:
         words, now = self._file.words, self._uses
@@ -49,24 +45,25 @@ class Recorder(Listener):
             entry.record = 0
 
 
-def restore(index: Index, file: Records, stored: dict[int, Stored]) -> list[Entry]:
-    """Publish the entries anew, and record from here on. Returns those whose parent is lost."""
-    entries, orphans, words = {}, [], file.words
-    for place in sorted(stored, key=lambda place: words[place + 1]):
-        record = stored[place]
-        entry = entries[record.key] = Entry(record.key, record.extents, ranks=1)
+def restore(index: Index, legacy: Legacy) -> tuple[list[Entry], list[Entry]]:
+    """Publish the entries anew, and record from here on. Also returns those without a parent."""
+    file, stored = legacy.opened.entries, legacy.stored
+    entries = [Entry(record.key, record.extents, 1) for record in stored.values()]
+    by_key, orphans = {entry.key: entry for entry in entries}, []
+    for entry, (place, record) in zip(entries, stored.items(), strict=True):
         entry.record = place
-    for entry in (in_order := list(entries.values())):
         index.entries.add(entry)
-        if parent := entries.get(parent_key := stored[entry.record].parent_key):
+        if parent := by_key.get(record.parent_key):
             entry.hang_from(parent)
-        elif parent_key:
+        elif record.parent_key:
             orphans.append(entry)
-        index.fill(entry, ranks=1)
+        index.fill(entry, 1)
     index.listeners.append(Recorder(file))
-    for start in range(0, len(entries), _REPLAY_ENTRIES):
-        index.use(in_order[start : start + _REPLAY_ENTRIES])
-    return orphans
+    stamps = np.array([file.words[place + 1] for place in stored], np.uint64)
+    order = stamps.argsort().tolist()
+    for start in range(0, len(order), _REPLAY_ENTRIES):
+        index.use([entries[number] for number in order[start : start + _REPLAY_ENTRIES]])
+    return entries, orphans
 
 
 @functools.cache

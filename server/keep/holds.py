@@ -6,7 +6,6 @@ that finds one leases what it covers, until the lock of the hold's session has g
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,11 +13,10 @@ import numpy as np
 
 from kvshm.server.cache import Cache, Lease
 from kvshm.server.index import Entry, Index
-from kvshm.server.keep.entries import encode
-from kvshm.server.keep.legacy import Legacy, packed, runs
+from kvshm.server.keep.legacy import Legacy, runs
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.kept import EVERY_SESSION, Files, Hold
+from kvshm.shm_layout.kept import EVERY_SESSION, Files, Hold, encode
 from kvshm.shm_layout.records import Records
 from kvshm.transport.connection import DMA_GRACE_S
 from kvshm.transport.plan import Direction
@@ -62,31 +60,30 @@ class _Space:
 class OldHolds:
     """Those of earlier servers' clients."""
 
-    def __init__(
-        self, files: Files, legacy: Legacy, index: Index, clock: Callable[[], float]
-    ) -> None:
-        self._files, self._index, self._clock = files, index, clock
+    def __init__(self, files: Files, legacy: Legacy, index: Index, entries: list[Entry]) -> None:
+        """`entries` are the index's, in the order of their records."""
+        self._files, self._index = files, index
         self._file, self._keys = legacy.opened.holds, legacy.opened.keys
         self._spaces: dict[_Holder, _Space] = {}
-        if legacy.holds.unreadable:
+        if legacy.damaged_holds:
             self._hold_everything(legacy)
-        for place, hold in legacy.holds.records.items():
+        for place, hold in legacy.holds.items():
             space = self._spaces.setdefault(_Holder(hold.epoch, hold.session, hold.dma), _Space())
             space.places.append(place)
             space.extents.append(hold.extents)
-        self._share_out(legacy.opened.ready_bytes)
+        self._share_out(legacy, entries)
 
     @property
     def clients(self) -> int:
         return len({holder[:2] for holder in self._spaces})
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
         for holder, space in list(self._spaces.items()):
             key, session = self._keys[holder.epoch], holder.session
             if key.has_sessions() if session == EVERY_SESSION else key.is_alive(session):
                 continue
-            space.dead_since = min(space.dead_since, self._clock())
-            if self._clock() >= space.dead_since + DMA_GRACE_S * holder.dma:
+            space.dead_since = min(space.dead_since, now)
+            if now >= space.dead_since + DMA_GRACE_S * holder.dma:
                 for place in self._spaces.pop(holder).places:
                     self._file.erase(place)
                 for entry in space.leased:
@@ -102,36 +99,32 @@ class OldHolds:
             "every client of the earlier servers has let go; resume or kill any that is stopped"
         )
         for epoch in self._keys:
-            hold = Hold(epoch, EVERY_SESSION, True, packed(0, legacy.opened.ready_bytes))
-            legacy.holds.records[self._file.write(encode(hold))] = hold
-        for place in legacy.holds.unreadable:
+            hold = Hold(epoch, EVERY_SESSION, True, arena.EXTENT.pack(0, legacy.opened.ready_bytes))
+            legacy.holds[self._file.write(encode(hold))] = hold
+        for place in legacy.damaged_holds:
             self._file.erase(place)
 
-    def _share_out(self, ready_bytes: int) -> None:
+    def _share_out(self, legacy: Legacy, entries: list[Entry]) -> None:
         """Cut the pool at every edge. A part is an entry's, or else held, or else free."""
-        entries = [entry for part in self._index.entries.parts for entry in part.values()]
-        starts, ends = runs([entry.extents for entry in entries])
-        held = runs([extents for space in self._spaces.values() for extents in space.extents])
-        edges = np.unique(np.concatenate([[0, ready_bytes], starts, ends, *held]))
-        offsets = edges.tolist()
-
-        def parts(extents: list[bytes]) -> list[range]:
-            return list(map(range, *(edges.searchsorted(it).tolist() for it in runs(extents))))
-
-        owners: list[Entry | None] = [None] * (len(edges) - 1)
-        by_extent = [it for it in entries for _ in range(len(it.extents) // arena.EXTENT.size)]
-        for entry, span in zip(by_extent, parts([it.extents for it in entries]), strict=True):
-            for part in span:
-                owners[part] = entry
+        pool, ready_bytes = self._index.arena, legacy.opened.ready_bytes
+        held = runs([hold.extents for hold in legacy.holds.values()])
+        edges = np.sort(np.concatenate([[0, ready_bytes], legacy.starts, legacy.ends, *held]))
+        edges = edges[np.diff(edges, prepend=-1) > 0]
+        extent_of = legacy.ends.searchsorted(edges[:-1], "right")  # if it is in one at all
+        is_unowned = legacy.starts.searchsorted(edges[:-1], "right") == extent_of
+        parts = np.stack([edges[:-1], np.diff(edges)], 1).astype("<i8")
+        # An entry without a key is a removed one, whose bytes go with its last lease.
+        strays: dict[int, Entry] = {}
         for space in self._spaces.values():
-            for part in set().union(*parts(space.extents)):
-                # An entry without a key is a removed one, whose bytes go with its last lease.
-                owner = owners[part] = owners[part] or Entry(
-                    b"", packed(*offsets[part : part + 2]), 0
-                )
-                self._index.lease(owner)
-                space.leased.append(owner)
-        self._index.arena.size_bytes = ready_bytes
-        for part, unowned in enumerate(owners):
-            if not unowned:
-                self._index.arena.free(packed(*offsets[part : part + 2]))
+            firsts, lasts = (edges.searchsorted(it).tolist() for it in runs(space.extents))
+            for part in set().union(*map(range, firsts, lasts)):
+                if is_unowned[part]:
+                    entry = strays.setdefault(part, Entry(b"", parts[part].tobytes(), 0))
+                else:
+                    entry = entries[legacy.owners[extent_of[part]]]
+                self._index.lease(entry)
+                space.leased.append(entry)
+        is_unowned[list(strays)] = False
+        pool.size_bytes = ready_bytes
+        for extent in parts[is_unowned]:
+            pool.free(extent.tobytes())

@@ -10,10 +10,11 @@ from kvshm.server.config import Config
 from kvshm.server.keep import entries
 from kvshm.server.keep.holds import Holds, OldHolds
 from kvshm.server.keep.legacy import Legacy
+from kvshm.server.keep.notes import Notes
 from kvshm.server.l1 import check_room, gib
 from kvshm.server.service import Service
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.kept import OwnedFiles, Settings
+from kvshm.shm_layout.kept import OwnedFiles
 from kvshm.shm_layout.key import Key
 from kvshm.shm_layout.records import Unusable
 
@@ -40,7 +41,7 @@ class Keeper:
                 self._legacy = Legacy(files.open(size_bytes))
                 return files.pool
             except Unusable as reason:
-                if had_bytes:
+                if files.pool.exists():
                     log.warning(
                         "unlinked the kept pool %r, as %s; starting empty", self._name, str(reason)
                     )
@@ -55,21 +56,21 @@ class Keeper:
         del self._legacy
         with self._explained():
             self._files.keep_key(key.epoch)
-            for place in legacy.entries.unreadable:
+            for place in legacy.damaged_entries:
                 legacy.opened.entries.erase(place)
-            self._note_settings(legacy)
-            orphans = entries.restore(index, legacy.opened.entries, legacy.stored)
-            self._old_holds = OldHolds(self._files, legacy, index, time.monotonic)
+            restored, orphans = entries.restore(index, legacy)
+            self._old_holds = OldHolds(self._files, legacy, index, restored)
             if not legacy.opened.ready_bytes:
                 legacy.opened.holds.grow()  # while there is certainly room
         for orphan in orphans:
             index.drop(orphan)
+        Notes(legacy.opened.entries).resume(service, self._config.chunk_size, legacy.notes)
         service.sessions.holds = Holds(legacy.opened.holds, key.epoch, service.cache)
         self.tick()
         self._report(legacy, index.whole_entries, index.arena.used_bytes)
 
     def tick(self) -> None:
-        self._old_holds.tick()
+        self._old_holds.tick(time.monotonic())
 
     def close(self) -> None:
         """A start that failed before it had a pool leaves nothing."""
@@ -77,24 +78,11 @@ class Keeper:
             self._files.discard()
             self._files.entries.unlink()
 
-    def _note_settings(self, legacy: Legacy) -> None:
-        settings, file = Settings(self._config.chunk_size), legacy.opened.entries
-        for place, record in legacy.entries.records.items():
-            if isinstance(record, Settings):
-                file.erase(place)
-                if record != settings:
-                    log.warning(
-                        "the kept pool was filled with --chunk-size %d; those chunks will not be "
-                        "hit, and go as room is needed",
-                        record.chunk_tokens,
-                    )
-        file.write(entries.encode(settings))
-
     def _report(self, legacy: Legacy, chunks: int, used_bytes: int) -> None:
         if not legacy.opened.ready_bytes:
             return log.info("L1 is kept as %r, and starts empty", self._name)
         log.info("adopted the kept pool %r: %d chunks, %s", self._name, chunks, gib(used_bytes))
-        if damaged := len(legacy.entries.unreadable):
+        if damaged := len(legacy.damaged_entries):
             log.warning("%d of its records were damaged, and their chunks are lost", damaged)
         if clients := self._old_holds.clients:
             log.info("%d clients of earlier servers keep their space until they let go", clients)

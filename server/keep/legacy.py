@@ -1,37 +1,42 @@
 """What earlier servers left, read and checked before anything is done with it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from kvshm.shm_layout import arena
-from kvshm.shm_layout.kept import Hold, Opened, Settings, Stored
+from kvshm.shm_layout.kept import Hold, Note, Opened, Stored
 from kvshm.shm_layout.records import Records, Unusable
 from kvshm.transport.plan import Ints
 
 
-class Contents(NamedTuple):
-    records: dict[int, Any]  # by place
-    unreadable: list[int]
-
-
 class Legacy:
+    """Records go by their place."""
+
     def __init__(self, opened: Opened) -> None:
         self.opened = opened
-        self.entries = _read(opened.entries, Stored | Settings)
-        self.holds = _read(opened.holds, Hold)
-        self.stored = {at: it for at, it in self.entries.records.items() if type(it) is Stored}
-        holds: list[Hold] = list(self.holds.records.values())
-        if any(hold.epoch not in opened.keys for hold in holds) or (
-            self.holds.unreadable and not opened.keys
-        ):
+        records, self.damaged_entries = _read(opened.entries, Stored | Note)
+        notes = [place for place, record in records.items() if type(record) is not Stored]
+        self.notes: dict[int, Note] = {place: records.pop(place) for place in notes}
+        self.stored: dict[int, Stored] = records
+        self.holds: dict[int, Hold]
+        self.holds, self.damaged_holds = _read(opened.holds, Hold)
+        epochs = {hold.epoch for hold in self.holds.values()}
+        if not epochs <= opened.keys.keys() or (self.damaged_holds and not opened.keys):
             raise Unusable("a key is missing, without which nobody can tell who still uses it")
-        starts, ends = runs([it.extents for it in self.stored.values()])
-        _, held_ends = runs([hold.extents for hold in holds])
+
+        # Every extent of every entry, in the pool's order, and which of `stored` it belongs to.
+        extents = [it.extents for it in self.stored.values()]
+        starts, ends = runs(extents)
+        counts = np.fromiter(map(len, extents), int) // arena.EXTENT.size
+        order = starts.argsort()
+        self.starts, self.ends = starts[order], ends[order]
+        self.owners = np.arange(len(extents)).repeat(counts)[order]
+        _, held_ends = runs([hold.extents for hold in self.holds.values()])
         if (
             max(ends.max(initial=0), held_ends.max(initial=0)) > opened.ready_bytes
-            or (np.sort(starts)[1:] < np.sort(ends)[:-1]).any()
+            or (self.starts[1:] < self.ends[:-1]).any()
             or len({it.key for it in self.stored.values()}) < len(self.stored)
         ):
             raise Unusable("its records contradict each other")
@@ -43,16 +48,12 @@ def runs(extents: list[bytes]) -> tuple[Ints, Ints]:
     return starts & -arena.ALIGNMENT_BYTES, -(-(starts + sizes) & -arena.ALIGNMENT_BYTES)
 
 
-def packed(start: int, end: int) -> bytes:
-    return arena.EXTENT.pack(start, end - start)
-
-
-def _read(file: Records, kinds: Any) -> Contents:
-    found, decode = file.scan(), msgspec.msgpack.Decoder(kinds).decode
-    contents = Contents({}, found.damaged)
-    for place, record in found.records.items():
+def _read(file: Records, kinds: Any) -> tuple[dict[int, Any], list[int]]:
+    (found, damaged), decode = file.scan(), msgspec.msgpack.Decoder(kinds).decode
+    records = {}
+    for place, record in found.items():
         try:
-            contents.records[place] = decode(record)
+            records[place] = decode(record)
         except msgspec.DecodeError:  # a later release's
-            contents.unreadable.append(place)
-    return contents
+            damaged.append(place)
+    return records, damaged

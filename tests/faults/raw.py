@@ -61,6 +61,7 @@ def store(count):
 # One of each request that needs the secret.
 GUARDED = [
     REGISTER,
+    m.Describe(m.Standing("caching")),
     m.Probe(),
     m.Heartbeat(),
     m.Lookup(NAMESPACE, keys(1)),
@@ -72,6 +73,7 @@ GUARDED = [
     m.Copy(store(2)),
     m.Commit(1),
     m.Release(1),
+    m.Follow(0, 0, [(NAMESPACE, keys(1))]),
     m.Status(),
     m.Clear(),
     m.Unregister(),

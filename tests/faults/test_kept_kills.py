@@ -111,7 +111,7 @@ def test_a_kill_in_an_adoption(server, start_client, stride, damaged):
     reader.kill()
     files = Files(server.kept_name)
     left = {path: bytearray(path.read_bytes()) for path in (files.entries, files.holds)}
-    left[files.entries][4096 + 128 + 20] ^= 1  # the head of prompt 1
+    left[files.entries][4096 + 2 * 128 + 20] ^= 1  # past two notes, the head of prompt 1
     left[files.holds][4096 + 20] ^= damaged  # the writer's
 
     for changes in itertools.count(1, stride):
@@ -137,6 +137,7 @@ def test_a_kill_in_an_adoption(server, start_client, stride, damaged):
     assert_pool_is_whole(server)
 
 
+@pytest.mark.full
 def test_a_kill_while_one_pool_makes_way_for_another(server, stride):
     for changes in itertools.count(1, stride):
         with Engine(server.url) as engine:

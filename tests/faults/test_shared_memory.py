@@ -118,9 +118,10 @@ def test_separate_pid_namespaces_work(tmp_path):
     ("folder", "limit_file", "usage_file", "controller"),
     [
         (".", "memory.max", "memory.current", "0::"),
+        (".", "memory.high", "memory.current", "0::"),
         ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ":memory:"),
     ],
-    ids=["v2", "v1"],
+    ids=["v2", "v2_high", "v1"],
 )
 def test_a_cgroup_memory_limit_gets_one_message(
     tmp_path, folder, limit_file, usage_file, controller
@@ -134,6 +135,8 @@ def test_a_cgroup_memory_limit_gets_one_message(
         f"echo {50 << 20} > {usage_file}; echo 'anon 1' > memory.stat"
     )
     with Sandbox(tmp_path, f"{private_shm(256)}; {fake_files}") as container:
-        assert_one_message(container.run(*server_command(64)), "cgroup memory limit", "--memory")
+        remedy = "MemoryHigh" if limit_file == "memory.high" else "--memory"
+        result = container.run(*server_command(49.7))  # but for page tables and index, it fits
+        assert_one_message(result, "cgroup memory limit", remedy)
         assert container.shm_names() == []
         url_of(container.start_server(32))

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import kvshm
 
-DOCUMENT = " ".join(f"Locker {number} holds {number * 7 % 31} coins." for number in range(1, 70))
+DOCUMENT = " ".join(f"Locker {number} holds {number * 7 % 31} coins." for number in range(1, 116))
 BLOCK_SIZE = 16
 MAX_TOKENS = 2048
 

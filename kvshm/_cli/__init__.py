@@ -51,3 +51,5 @@ def main() -> None:
         app(prog_name="kvshm")
     except Error as error:
         sys.exit("\n".join(f"kvshm: {status.printable(fault)}" for fault in error.args))
+    except ModuleNotFoundError as error:  # as in an installation of the server alone
+        sys.exit(f"kvshm: this command needs the package {error.name}; install it with pip")

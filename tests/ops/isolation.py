@@ -27,15 +27,17 @@ def isolated(command, network=True, shm=None):
     return [*wrapper, *map(str, command)]
 
 
-def in_own_network(test):
+def in_own_network(test=None, shm=None):
     """Run the test in a second pytest, which has a loopback of its own and no other interface."""
+    if test is None:
+        return functools.partial(in_own_network, shm=shm)
     if _INSIDE in os.environ:
         return test
 
     @functools.wraps(test)
     def outside(**_):
         node = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-        command = isolated([sys.executable, "-m", "pytest", "-q", "-m", "", node])
+        command = isolated([sys.executable, "-m", "pytest", "-q", "-m", "", node], shm=shm)
         env, root = os.environ | {_INSIDE: "1"}, Path(__file__).parents[2]
         result = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -10,6 +11,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
+
+from tests.faults.sandbox import visit
+from tests.support.servers import wait_until
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -93,6 +97,29 @@ def test_without_a_compiler_the_fallback_runs_the_main_job_and_says_so(built, tm
     venv.install("--no-cache-dir", built[".gz"], CC=str(tmp_path / "no-compiler"))
     assert not list(venv.site.glob("kvshm/**/*.so"))
     assert "the C copier is not built" in venv.run_main_job()
+
+
+def test_the_dockerfiles_command_installs_a_server_without_torch(repository, tmp_path):
+    (line,) = re.findall(r"^RUN (.*)", (ROOT / "deploy/Dockerfile").read_text(), re.MULTILINE)
+    venv = tmp_path / "kvshm"
+    command = line.replace("/source", str(repository)).replace("/opt/kvshm", str(venv))
+    run(*command.split(), cwd=tmp_path, PYTHON=sys.executable)
+    assert not list(venv.glob("lib/*/site-packages/torch*"))
+    megabytes = int(run("du", "-sm", venv, cwd=tmp_path).split()[0])
+    print(f"the server's environment has {megabytes} MiB")
+    assert megabytes < 250
+
+    kvshm, url = venv / "bin/kvshm", f"ipc://{tmp_path}/s"
+    flags = "--host", url, "--http-port", "0", "--l1-size-gb", "64MiB", "--l2", tmp_path / "l2"
+    with subprocess.Popen([kvshm, "server", *flags], cwd=tmp_path) as server:
+        try:
+            wait_until(lambda: subprocess.run([kvshm, "status", "--url", url]).returncode == 0)
+            assert run(*visit(url, "mapped", "ring"), cwd=ROOT) == "mapped works\nring works\n"
+            assert re.search(r"ok +C copier", run(kvshm, "doctor", "--url", url, cwd=tmp_path))
+        finally:
+            server.terminate()
+    bench = subprocess.run([kvshm, "bench"], capture_output=True, text=True)
+    assert "kvshm: this command needs the package torch" in bench.stderr
 
 
 @pytest.mark.vllm

@@ -19,7 +19,7 @@ test-quick: lint
 test-cuda: $(if $(GPU),.venv-gpu/.vllm,.venv/.extras)
 	$(ENGINE_BIN)/python -m pytest -m 'cuda and not full'
 
-test-full: test .venv/.releases .venv/.tools .venv-lmcache/.done
+test-full: test .venv/.releases .venv/.tools .venv/.lowest .venv-lmcache/.done
 	$(BIN)/python -m pytest -m full
 
 lint: .venv/.base
@@ -43,6 +43,9 @@ bench: .venv/.vllm .venv/.extras .venv/.plots .venv-lmcache/.done
 
 .venv/.extras .venv/.releases .venv/.tools .venv/.plots: .venv/.%: | .venv/.base
 	scripts/install.sh $* .venv && touch $@
+
+.venv/.lowest: pyproject.toml | .venv/.base
+	scripts/install.sh lowest .venv && touch $@
 
 .venv-lmcache/.done: scripts/install-lmcache.sh | .venv/.vllm
 	scripts/install-lmcache.sh && touch $@

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import SupportsFloat
 
 from kvshm.shm_layout.errors import Error
 
@@ -29,7 +30,7 @@ class Server:
             "from kvshm.server.child import main; main()"
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-c", start, str(os.getpid()), json.dumps(settings, default=str)],
+            [sys.executable, "-c", start, str(os.getpid()), json.dumps(settings, default=_plain)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which may still need the server
@@ -63,6 +64,10 @@ class Server:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+
+def _plain(value: object) -> float | str:
+    return float(value) if isinstance(value, SupportsFloat) else str(value)
 
 
 def serve(

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # The last descriptors are for telling clients why they are refused, and for the health check.
 _RESERVE = 16
+_MONITOR = "inproc://connections"
+_EVENTS_A_TURN = 256
 _EVENT = struct.Struct("=Hi")  # of a ZMQ monitor: the kind, and the descriptor
 
 
@@ -37,7 +39,11 @@ class Listener:
         self.socket.maxmsgsize = MAX_MESSAGE_BYTES
         self.socket.rcvhwm = 64
         self.socket.ipv6 = numeric.is_ipv6
-        self.events = self.socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self.socket.monitor(_MONITOR, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._events = self._context.socket(zmq.PAIR)
+        self._events.rcvhwm = 0  # at a limit ZMQ's thread would block, and `close` behind it
+        self._events.connect(_MONITOR)
+        self.events_fd = self._events.fileno()  # tells only of those since the last was read
         try:
             if self._socket_file:
                 _check_vacant(self._socket_file, address)
@@ -65,25 +71,34 @@ class Listener:
         if obstacle:
             raise Error(obstacle)
 
-    def keep_reserve(self) -> None:
-        """Hang up on the oldest that have dipped into it: ZMQ spins when it cannot accept."""
-        while self.events.poll(0):
-            kind, fd = _EVENT.unpack(self.events.recv_multipart()[0])
+    def keep_reserve(self) -> bool:
+        """Hang up on the oldest connections in it, since ZMQ spins when it cannot accept.
+
+        Returns whether it has more to do.
+        """
+        for _ in range(_EVENTS_A_TURN):
+            if not self._events.poll(0):
+                self._thin_out()  # only now are the descriptors known to be current
+                return False
+            kind, fd = _EVENT.unpack(self._events.recv_multipart()[0])
             if fd in self._in_reserve:
                 self._in_reserve.remove(fd)
             if kind == zmq.EVENT_ACCEPTED and is_in_reserve(fd):
                 self._in_reserve.append(fd)
-        while len(self._in_reserve) > _RESERVE // 2:
-            with contextlib.suppress(Error):
-                self.check()
-            with contextlib.suppress(OSError):  # it has just left
-                _hang_up(self._in_reserve.pop(0))
+        return True
 
     def close(self) -> None:
         self.socket.disable_monitor()
         self._context.destroy()
         if (path := self._socket_file) and _inode(path) == self._files.get(path, -1):
             path.unlink(missing_ok=True)
+
+    def _thin_out(self) -> None:
+        while len(self._in_reserve) > _RESERVE // 2:
+            with contextlib.suppress(Error):
+                self.check()  # for the log
+            with contextlib.suppress(OSError):  # it has just left
+                _hang_up(self._in_reserve.pop(0))
 
     def _missing_file(self) -> str | None:
         for path, inode in self._files.items():

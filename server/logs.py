@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import select
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -18,7 +19,8 @@ _STDERR = 2  # not sys.stderr: Python's exit would wait for the lock of a write 
 
 @contextlib.contextmanager
 def to_stderr(level: str, line_format: str) -> Iterator[None]:
-    handler = _Lossy()
+    # Where it was closed at the start, its number may since have gone to a segment.
+    handler = _Lossy() if sys.stderr else logging.NullHandler()
     logging.basicConfig(level=level.upper(), format=line_format, handlers=[handler])
     logging.captureWarnings(True)
     try:

@@ -63,15 +63,16 @@ class Loop:
         """Serve until `tick` returns False."""
         self.listener.depend_on(segment.DIRECTORY.glob(segment.name_of(key.epoch, "*")))
         poller = zmq.Poller()
-        for source in self._socket, self._wake, self.listener.events:
+        for source in self._socket, self._wake, self.listener.events_fd:
             poller.register(source, zmq.POLLIN)
+        self._keep_reserve()
         next_tick = 0.0
         while True:
             for source, _ in poller.poll(round(TICK_S * 1000)):
                 if source is self._socket:
                     self._serve(key, handle)
-                elif source is self.listener.events:
-                    self.listener.keep_reserve()
+                elif source == self.listener.events_fd:
+                    self._keep_reserve()
                 else:
                     os.eventfd_read(self._wake)
                     while self._posted:
@@ -85,6 +86,10 @@ class Loop:
         with self._wake_lock:
             self.listener.close()
             os.close(self._wake)
+
+    def _keep_reserve(self) -> None:
+        if self.listener.keep_reserve():
+            self.post(self._keep_reserve)
 
     def _serve(self, key: Key, handle: Handler) -> None:
         peer, frame = self._socket.recv(), self._socket.recv(copy=False)

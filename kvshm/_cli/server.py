@@ -1,5 +1,5 @@
 import logging
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 from typer.core import TyperCommand
@@ -10,6 +10,8 @@ from kvshm.transport.address import DEFAULT_HTTP_PORT, DEFAULT_PORT
 
 log = logging.getLogger(__name__)
 
+_HTTP_PORT = str(DEFAULT_HTTP_PORT)
+
 
 class Command(TyperCommand):
     """Hands the options that it does not know to `server`, which knows LMCache's."""
@@ -18,32 +20,29 @@ class Command(TyperCommand):
     ignore_unknown_options = True
 
 
+def _option(kind: str, meaning: str) -> Any:
+    return Option(metavar=kind, help=meaning)
+
+
+# All are text here, since typer would stop at the first that is no number.
 def server(
     context: Context,
-    host: Annotated[str, Option(help="Where to listen: an address, or ipc:///PATH.")] = "localhost",
-    port: Annotated[int, Option(help="0 takes a free one.")] = DEFAULT_PORT,
-    chunk_size: Annotated[int, Option(help="Tokens in a chunk.")] = 256,
-    l1_size_gb: Annotated[
-        str, Option(metavar="SIZE", help="The pool's size: GiB, or such as 512MiB.")
-    ] = "4",
-    keep_l1: Annotated[
-        str | None, Option(metavar="NAME", help="Keep the pool for the next server of this name.")
-    ] = None,
-    eviction_policy: Annotated[str, Option(help="LRU or adaptive.")] = "LRU",
-    eviction_trigger_watermark: Annotated[float, Option(help="The share of L1 to use.")] = 1.0,
-    http_host: Annotated[str, Option(help="Where to serve HTTP.")] = "127.0.0.1",
-    http_port: Annotated[
-        int, Option(help="For health, status and metrics; 0 is off.")
-    ] = DEFAULT_HTTP_PORT,
-    shm_group: Annotated[str | None, Option(help="Let this group's users connect.")] = None,
+    host: Annotated[str, _option("ADDRESS", "Where to listen, or ipc:///PATH.")] = "localhost",
+    port: Annotated[str, _option("PORT", "0 takes a free one.")] = str(DEFAULT_PORT),
+    chunk_size: Annotated[str, _option("TOKENS", "The cache's unit.")] = "256",
+    l1_size_gb: Annotated[str, _option("SIZE", "The pool: GiB, or such as 512MiB.")] = "4",
+    keep_l1: Annotated[str | None, _option("NAME", "Keep the pool for the next server.")] = None,
+    eviction_policy: Annotated[str, _option("NAME", "LRU or adaptive.")] = "LRU",
+    eviction_trigger_watermark: Annotated[str, _option("SHARE", "How much of L1 to use.")] = "1.0",
+    http_host: Annotated[str, _option("ADDRESS", "Where to serve HTTP.")] = "127.0.0.1",
+    http_port: Annotated[str, _option("PORT", "For health and metrics; 0 is off.")] = _HTTP_PORT,
+    shm_group: Annotated[str | None, _option("GROUP", "Let its users connect.")] = None,
     l2: Annotated[
-        str | None, Option(help="A second tier: file:///DIR or s3://BUCKET/PREFIX.")
+        str | None, _option("URL", "A second tier: file:///DIR or s3://BUCKET/PREFIX.")
     ] = None,
-    l2_size_gb: Annotated[
-        str | None, Option(metavar="SIZE", help="The most for an L2 directory.")
-    ] = None,
-    l2_deadline_s: Annotated[float, Option(help="How long a lookup waits for L2.")] = 0.5,
-    log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info",
+    l2_size_gb: Annotated[str | None, _option("SIZE", "The most for an L2 directory.")] = None,
+    l2_deadline_s: Annotated[str, _option("SECONDS", "How long a lookup waits for L2.")] = "0.5",
+    log_level: Annotated[str, _option("LEVEL", "debug, info, warning or error.")] = "info",
 ) -> None:
     """Run the cache server."""
     from kvshm.server import logs

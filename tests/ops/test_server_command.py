@@ -87,7 +87,7 @@ def test_the_server_takes_all_descriptors_and_cleans_up_with_none_left(start_ser
 
 
 def test_one_start_reports_every_bad_flag():
-    flags = "--transport", "grpc", "--chunk-size", 0, "--nonsense", 3, "--log-level", "loud"
+    flags = "--transport", "grpc", "--chunk-size", "1k", "--nonsense", 3, "--log-level", "loud"
     result = run_kvshm(*SMALL, *flags, "--eviction-policy", "ARC", "--l2-size-gb", "much")
     named = [re.search(r"--[\w-]+", line)[0] for line in result.stderr.splitlines()]
     assert sorted(named) == sorted([*flags[::2], "--eviction-policy", "--l2-size-gb"])

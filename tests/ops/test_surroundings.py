@@ -19,8 +19,10 @@ import pytest
 import kvshm
 from kvshm.server import logs, web
 from kvshm.server.l1 import L1
+from kvshm.server.listener import Listener
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
+from kvshm.transport.address import Address
 from tests.faults.children import Server, descriptors
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
@@ -143,6 +145,19 @@ def test_health_fails_while_the_server_has_all_the_clients_that_it_takes(tmp_pat
         with Route("mapped").client(server, PagedKV()):
             assert health(port) == (503, "the server has 1 clients, the limit; close some")
         wait_until(lambda: health(port) == (200, ""))
+
+
+def test_connections_that_come_while_the_loop_is_away_do_not_block_the_exit(tmp_path):
+    listener = Listener(Address(str(tmp_path / "s"), 0), None)
+    for _ in range(2500):  # more events than ZMQ queues by default
+        wait_until(lambda: knocks(listener.address), 5)
+    listener.close()
+    assert not (tmp_path / "s").exists()
+
+
+def knocks(address):
+    with contextlib.suppress(TimeoutError):
+        return address.knock(1) is None
 
 
 def stick_in(owner, name):

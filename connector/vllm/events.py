@@ -8,6 +8,7 @@ A chunk that is not there, or that the server's feed says has left, is forgotten
 A step asks the server as it begins, and publishes the answer as it ends. Neither waits.
 """
 
+import collections
 import itertools
 import logging
 from dataclasses import dataclass
@@ -48,6 +49,9 @@ class Events:
         self._doubted: dict[bytes, _Chunk] = {}
         self._asked: dict[bytes, _Chunk] = {}
         self._announced: dict[bytes, _Chunk] = {}
+        # Chunks that part midway share their first blocks. Some routers count references and some
+        # do not, so a block is announced once, and withdrawn with the last chunk that has it.
+        self._references: collections.Counter[Any] = collections.Counter()
         self._answer: Answer | None = None
         self._position: int | None = None  # in the server's feed
         self._session: object = None
@@ -117,7 +121,7 @@ class Events:
             own_key = key[-KEY_BYTES:]
             if own_key not in self._announced and (chunk := self._asked.get(own_key)):
                 chunk.key, self._announced[own_key] = key, chunk
-                self._events.append(msgspec.msgpack.decode(chunk.stored, type=BlockStored))
+                self._announce(chunk)
         self._position, self._asked, self._answer = changes.position, {}, None
 
     def _withdraw_all(self) -> None:
@@ -125,9 +129,23 @@ class Events:
             self._withdraw(chunk)
         self._doubted, self._announced = self._announced | self._doubted, {}
 
+    def _announce(self, chunk: _Chunk) -> None:
+        event = msgspec.msgpack.decode(chunk.stored, type=BlockStored)
+        if shared := sum(each in self._references for each in chunk.block_hashes):
+            event.parent_block_hash = event.block_hashes[shared - 1]
+            del event.token_ids[: shared * event.block_size]
+            for name in "block_hashes", "extra_keys", "lookahead_token_ids":
+                del (getattr(event, name, None) or [])[:shared]
+        self._references.update(chunk.block_hashes)
+        self._events.append(event)
+
     def _withdraw(self, chunk: _Chunk) -> None:
+        self._references.subtract(chunk.block_hashes)
+        gone = [each for each in chunk.block_hashes if not self._references[each]]
+        for each in gone:
+            del self._references[each]
         group = self._model.group_numbers[self._group]
-        self._events.append(BlockRemoved(chunk.block_hashes, medium=_MEDIUM, group_idx=group))
+        self._events.append(BlockRemoved(gone, medium=_MEDIUM, group_idx=group))
 
     def _is_full(self, chunk_tokens: int) -> bool:
         chunks = len(self._announced) + len(self._asked) + len(self._doubted)

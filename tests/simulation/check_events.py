@@ -1,0 +1,184 @@
+"""What a router believes, by the events that vLLM's scheduler publishes."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+
+import msgspec
+from vllm.config import KVEventsConfig
+from vllm.lora.request import LoRARequest
+
+from kvshm.connector.vllm import events
+from kvshm.server import removals
+from tests.simulation.check_lazy import LAZY, since_0_30, start_with_room
+from tests.simulation.configs import Layer
+from tests.simulation.serving import CHUNK, FULL, PROMPT, names, run, serve, several_groups, start
+from tests.support.router import Router, blocks_of
+
+BLOCKS = blocks_of(PROMPT, 32, 4)
+
+
+def watch(host, *arguments, starter=start, **options):
+    sections = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publisher="null")}
+    engine, router = starter(host, *arguments, sections=sections, **options), Router()
+
+    def publish(batch):
+        for event in msgspec.msgpack.decode(msgspec.msgpack.encode(batch.events)):
+            router.apply(event)
+
+    engine.scheduler.kv_event_publisher = SimpleNamespace(publish=publish)
+    return engine, router
+
+
+def step_once(engine):
+    """With a prompt that is too short to store."""
+    engine.add(next(names), [7])
+    engine.step()
+
+
+def held_by_server(engine, prompts):
+    held = {key[-16:] for key, e in engine.host.cache.index.entries.items() if not e.missing_ranks}
+    found = set()
+    for prompt in prompts:
+        hashes = configs.make_request(engine.scheduler, "probe", prompt).block_hashes
+        chunks = sum(each[:16] in held for each in hashes[1::2])
+        found |= blocks_of(prompt, chunks * CHUNK, 4)
+    return found
+
+
+def test_an_engine_announces_what_it_stores_and_another_what_it_finds(host):
+    for options in {}, {"role": "kv_consumer"}:
+        engine, router = watch(host, **options)
+        serve(engine)
+        assert router.blocks() == BLOCKS
+
+
+@pytest.mark.parametrize("kind", ["plain", "salt", "adapter", "drafter"])
+def test_a_block_is_described_as_vllm_describes_its_own(host, kind, tmp_path):
+    if kind == "drafter" and configs.RELEASE < 34:
+        pytest.skip("it runs uncached")
+    (tmp_path / "adapter_model.safetensors").touch()
+    fields = {
+        "salt": {"cache_salt": "a"},
+        "adapter": {"lora_request": LoRARequest("name", 1, str(tmp_path))},
+    }
+    engine, router = watch(host, prefix_caching=True, draft="eagle" if kind == "drafter" else None)
+    for prompt in PROMPT, PROMPT[:29] + [99] * 6:  # the second parts within a chunk
+        serve(engine, prompt, **fields.get(kind, {}))
+    described = {"GPU": {}, "CPU": {}}
+    for event in router.events:
+        size, parents = event["block_size"], [event["parent_block_hash"], *event["block_hashes"]]
+        for number, each in enumerate(event["block_hashes"]):
+            own = {"token_ids": event["token_ids"][number * size :][:size]}
+            own |= {
+                name: value[number] for name, value in event.items() if type(value) is list
+            } | own
+            own |= {"parent_block_hash": parents[number], "medium": None, "session_id": None}
+            described[event["medium"]][each] = event | own
+    assert len(described["CPU"]) == 9
+    assert described["CPU"] == {each: described["GPU"][each] for each in described["CPU"]}
+
+
+@pytest.mark.parametrize("loss", ["clear", "gap", "exit", "restart", "stall", "reset"])
+def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
+    monkeypatch.setattr(removals, "MAX_REMOVALS", 2 if loss == "gap" else 100)
+    host.start()
+    engine, router = watch(host)
+    serve(engine)
+    assert router.blocks() == BLOCKS
+    {
+        "exit": host.kill,
+        "restart": host.start,
+        "stall": host.stall,
+        "reset": lambda: engine.scheduler.reset_connector_cache(),
+    }.get(loss, host.cache.clear)()
+    for _ in range(10):
+        host.pass_time(0.1)
+    step_once(engine)
+    assert not router.blocks()
+    run(engine)
+    assert not router.blocks()
+
+
+@pytest.mark.parametrize("doubt", ["gap", "stall", "vllm's own reset"])
+def test_what_is_still_there_after_a_doubt_is_announced_again(host, doubt, monkeypatch):
+    monkeypatch.setattr(removals, "MAX_REMOVALS", 2)
+    monkeypatch.setattr(events, "MAX_FOLLOWED", 3)
+    host.start()
+    engine, router = watch(host, prefix_caching=True)
+    serve(engine)
+    if doubt == "gap":
+        serve(engine, [9] * 33)
+        host.cache.index.drop(next(it for it in host.cache.index.policy.order if not it.leases))
+        *_, head = host.cache.index.policy.order
+        host.cache.index.drop(head)
+    elif doubt == "stall":
+        host.stall()
+        for _ in range(10):
+            host.pass_time(0.1)
+        serve(engine, [7])
+        host.resume()
+        host.pass_time(0.1)
+    else:
+        assert engine.core.reset_prefix_cache()
+    serve(engine, [7])
+    assert router.blocks() == held_by_server(engine, [PROMPT]) != set()
+    assert any(event["type"] == "BlockRemoved" for event in router.events)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_two_engines_that_crowd_a_pool_keep_their_routers_exact(host, async_scheduling):
+    host.l1_bytes, rng = 4096, random.Random(0)
+    host.start()
+    options = {"tensor_ranks": 2, "async_scheduling": async_scheduling, "step_tokens": 20}
+    watched, prompts = [watch(host, **options) for _ in "ab"], [PROMPT]
+    announced, met = [set(), set()], [[], []]
+    for turn in range(60):
+        engine, router = watched[number := rng.randrange(2)]
+        prompts.append(rng.choice(prompts)[: rng.randrange(40)] + [100 + turn] * rng.randint(1, 30))
+        before = router.blocks()
+        serve(engine, prompts[-1])
+        held = held_by_server(engine, prompts)
+        met[number].append(prompts[-1])
+        assert (
+            held_by_server(engine, prompts[-1:])
+            <= router.blocks()
+            <= held_by_server(engine, met[number])
+        )
+        assert {it for it in before & held if not len(it) % CHUNK} <= router.blocks()
+        announced[number] |= router.blocks()
+    assert all(ever > router.blocks() for ever, (_, router) in zip(announced, watched, strict=True))
+
+
+def test_a_store_that_fails_is_not_announced(host):
+    engine, router = watch(host)
+    host.copy_failure_rate = 1.0
+    serve(engine)
+    assert not router.events
+
+
+@since_0_30
+def test_a_lazy_store_is_announced_when_it_happens(host):
+    engine, router = watch(host, 16, starter=start_with_room, **LAZY)
+    prompts = [[number] * 33 for number in range(1, 18)]
+    for prompt in prompts:
+        serve(engine, prompt)
+    assert router.blocks() == held_by_server(engine, prompts) != set()
+
+
+@several_groups
+def test_a_model_with_a_window_announces_its_full_attention(host):
+    engine, router = watch(host, [Layer("sliding", window=9), FULL])
+    serve(engine)
+    assert router.blocks() == BLOCKS
+    assert {event["kv_cache_spec_kind"] for event in router.events} == {"full_attention"}
+
+
+def test_an_engine_keeps_only_so_many_tokens(host, lines, monkeypatch):
+    monkeypatch.setattr(events, "MAX_TOKENS", 2 * CHUNK)
+    engine, router = watch(host)
+    serve(engine)
+    assert (router.blocks(), len(lines())) == (blocks_of(PROMPT, 2 * CHUNK, 4), 1)

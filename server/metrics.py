@@ -77,7 +77,10 @@ def _sizes(rows: list[dict[str, Any]]) -> Iterator[Metric]:
 
 
 def _models(rows: list[dict[str, Any]]) -> Iterator[Metric]:
-    named = list(dict.fromkeys(row["label"] for row in rows))[:MAX_MODEL_LABELS]  # the largest
+    sizes: collections.Counter[str] = collections.Counter()
+    for row in rows:
+        sizes[row["label"]] += row["used_bytes"]
+    named = dict(sizes.most_common(MAX_MODEL_LABELS))
     for field, text in ("chunks", "A model's chunks in L1."), ("used_bytes", "Its part of L1."):
         values: collections.Counter[str] = collections.Counter()
         for row in rows:

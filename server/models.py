@@ -31,6 +31,10 @@ class _Model:
     chunks: int = 0
     used_bytes: int = 0
 
+    def less(self, parts: list["_Model"]) -> "_Model":
+        chunks = self.chunks - sum(part.chunks for part in parts)
+        return _Model(self.label, "", chunks, self.used_bytes - sum(it.used_bytes for it in parts))
+
 
 class Models(Listener):
     def __init__(self) -> None:
@@ -39,7 +43,8 @@ class Models(Listener):
         # Least recently used first.
         self._filled: OrderedDict[bytes, _Model] = OrderedDict()
         self._empty: OrderedDict[bytes, _Model] = OrderedDict()
-        self._total = _Model()
+        self._total = _Model(OTHERS)
+        self._total_by_label: dict[str, _Model] = {}
 
     def name(self, namespace: bytes, label: str, engine: str = "") -> None:
         """Its first label stays, so that copies of a model under two names do not take turns."""
@@ -47,6 +52,8 @@ class Models(Listener):
         model.engine = engine
         (self._filled if model.chunks else self._empty).move_to_end(namespace)
         if model.label is _UNLABELLED:
+            self._add_to_totals(model.label, -model.chunks, -model.used_bytes)
+            self._add_to_totals(label, model.chunks, model.used_bytes)
             model.label = label
             self.on_label(namespace, label)
 
@@ -63,13 +70,16 @@ class Models(Listener):
         return {model.engine for _, model in self._newest_filled()}
 
     def rows(self, engines: Collection[str]) -> list[dict[str, Any]]:
-        """Those in L1 or in use by one of `engines`, largest first. One row sums up any rest."""
+        """Those in L1 or in use by one of `engines`, largest first, then sums of any rest."""
         in_use = (item for item in reversed(self._empty.items()) if item[1].engine in engines)
         shown = [*self._newest_filled(), *itertools.islice(in_use, MAX_ROWS)][:MAX_ROWS]
         shown.sort(key=lambda item: (-item[1].used_bytes, item[1].label, item[0]))
-        if chunks := self._total.chunks - sum(model.chunks for _, model in shown):
-            used_bytes = self._total.used_bytes - sum(model.used_bytes for _, model in shown)
-            shown.append((b"", _Model(OTHERS, "", chunks, used_bytes)))
+        by_label: dict[str, list[_Model]] = {}
+        for _, model in shown:
+            by_label.setdefault(model.label, []).append(model)
+        totals = [it for label in by_label if (it := self._total_by_label.get(label))]
+        rests = [*(it.less(by_label[it.label]) for it in totals), self._total.less(totals)]
+        shown += [(b"", rest) for rest in rests if rest.chunks]
         return [
             {
                 "label": model.label,
@@ -95,9 +105,18 @@ class Models(Listener):
 
     def _count(self, model: _Model, entry: Entry, sign: int) -> None:
         size_bytes = sign * arena.total_bytes(entry.extents)
-        for tally in model, self._total:
-            tally.chunks += sign
-            tally.used_bytes += size_bytes
+        model.chunks += sign
+        model.used_bytes += size_bytes
+        self._add_to_totals(model.label, sign, size_bytes)
+
+    def _add_to_totals(self, label: str, chunks: int, size_bytes: int) -> None:
+        if not (own := self._total_by_label.get(label)):
+            own = self._total_by_label[label] = _Model(label)
+        for total in own, self._total:
+            total.chunks += chunks
+            total.used_bytes += size_bytes
+        if not own.chunks:
+            del self._total_by_label[label]
 
     def _find(self, namespace: bytes) -> _Model:
         if not (model := self._filled.get(namespace) or self._empty.get(namespace)):

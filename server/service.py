@@ -102,6 +102,7 @@ class Service:
     def tick(self) -> None:
         self.sessions.dismiss_dead()
         self._expected.tick()
+        self.stats.reuse.catch_up()
         if self.l2:
             self.l2.tick()
 

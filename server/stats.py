@@ -106,7 +106,7 @@ class Stats:
             "lookup_tokens_total": self._lookup_tokens,
             "hit_tokens_total": self._hit_tokens,
             "loaded_tokens_total": self._loaded_tokens,
-            "missed_tokens": dict(self.reuse.missed_tokens),
+            "missed_tokens": self.reuse.missed_tokens(),
             "hit_rate_by_size": [
                 {
                     "size_bytes": size_bytes,

@@ -75,7 +75,7 @@ class Loop:
                     self._keep_reserve()
                 else:
                     os.eventfd_read(self._wake)
-                    while self._posted:
+                    for _ in range(len(self._posted)):  # what these post waits for the next turn
                         _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_S / 2

@@ -21,7 +21,9 @@ from kvshm.shm_layout import segment
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.key import SECRET_BYTES, Key
 from kvshm.transport.address import Address
+from kvshm.transport.channel import expect
 from kvshm.transport.lane import start_thread
+from kvshm.transport.messages import Answer, Clear, Done
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ T = TypeVar("T")
 MAX_CONNECTIONS = 32
 _MAX_IN_RESERVE = 4
 _TIMEOUT_S = 5.0
+_CLEAR_TIMEOUT_S = 600.0
 _ACCEPT_PAUSE_S = 0.02
 _ROUTES = "GET /healthcheck, GET /status, GET /metrics, POST /cache/clear"
 
@@ -78,6 +81,12 @@ class Web(socketserver.ThreadingTCPServer):
         self._loop.listener.check()
         self.service.sessions.check_open()
         return {"status": "healthy"}
+
+    def clear(self) -> int:
+        """It takes many turns of the loop."""
+        answer: Future[Answer] = Future()
+        self._loop.post(lambda: self.service.handle(0, Clear(), answer.set_result))
+        return expect(answer.result(_CLEAR_TIMEOUT_S), Done).chunks
 
     def note_request(self, connection: socket.socket) -> None:
         with self._lock:
@@ -160,7 +169,7 @@ class _Handler(BaseHTTPRequestHandler):
         if scheme.lower() == "bearer" and hmac.compare_digest(
             given.strip().lower().encode(), expected
         ):
-            return self._send_json(200, {"cleared_chunks": web.on_loop(web.service.clear)})
+            return self._send_json(200, {"cleared_chunks": web.clear()})
         path = segment.DIRECTORY / segment.name_of(web.key.epoch, "key")
         read = f"od -An -v -tx1 -w{SECRET_BYTES} -j{segment.FIELDS_OFFSET} -N{SECRET_BYTES} {path}"
         error = "run `kvshm clear`, or send `Authorization: Bearer SECRET`"

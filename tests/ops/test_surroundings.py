@@ -160,6 +160,25 @@ def knocks(address):
         return address.knock(1) is None
 
 
+def post_for_ever():
+    def again(post):
+        post(lambda: again(post))
+
+    def once(service):
+        Service.tick = lambda _: None
+        print("posted again", flush=True)
+        again(service.sessions._post)
+
+    Service.tick = once
+
+
+def test_work_that_posts_more_work_lets_requests_in_between(tmp_path):
+    with contextlib.closing(Server(tmp_path / "log")) as server:
+        server.run(post_for_ever)
+        wait_until(lambda: "posted again" in server.log)
+        assert server.status()["chunks"] == 0
+
+
 def stick_in(owner, name):
     """In a C call that no signal interrupts, as in a driver."""
 

@@ -10,7 +10,7 @@ import torch
 import vllm
 from vllm.config import CacheConfig, KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+from vllm.v1.attention.backends import utils
 
 from kvshm.connector.vllm import layout, plugin
 from kvshm.connector.vllm.connector import KVShmConnector
@@ -30,6 +30,8 @@ def transfer(transport):
 
 
 def resolved(supported=EVERY_LAYOUT, cuda=True, connector=None, model=(), cache=(), draft=None):
+    if configs.RELEASE < 29:
+        pytest.skip("it has no layout with adjacent layers")
     config = SimpleNamespace(
         model_config=SimpleNamespace(**{"is_hybrid": False, "use_mla": False, **dict(model)}),
         cache_config=CacheConfig(**dict(cache)),
@@ -38,7 +40,7 @@ def resolved(supported=EVERY_LAYOUT, cuda=True, connector=None, model=(), cache=
         kv_transfer_config=connector or transfer("auto"),
     )
     with mock.patch.object(layout, "current_platform", SimpleNamespace(is_cuda=lambda: cuda)):
-        return resolve_kv_cache_layout(config, [supported]).name
+        return utils.resolve_kv_cache_layout(config, [supported]).name
 
 
 def test_a_gpu_engine_keeps_a_blocks_layers_adjacent():
@@ -99,6 +101,7 @@ def test_only_a_named_cuda_ipc_refuses_sleep_mode():
 @pytest.mark.stand_in
 @pytest.mark.parametrize(("vmm", "route"), [(False, "cuda_ipc"), (True, "mapped")])
 def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, route):
+    route = route if configs.RELEASE >= 30 else "mapped"
     config = configs.make_config(layout="BLHNC", settings={"kvshm.port": server.port})
     layers = {f"layers.{n}": configs.Layer(block_tokens=16, head_size=64) for n in range(4)}
     (cache_config,) = configs.plan_caches(config, [layers], spare_blocks=8)
@@ -113,7 +116,8 @@ def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, 
     with mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)):
         connector.register_kv_caches(kv)
     (regions,) = connector.kvshm_side._tensors.memory.groups
-    assert regions.lengths.tolist() == [4 * 16 * 2 * 64 * 4]  # one piece for all four layers
+    pieces = 1 if configs.RELEASE >= 29 else 4  # of a block's four layers
+    assert regions.lengths.tolist() == [4 // pieces * 16 * 2 * 64 * 4] * pieces
     for _ in range(2):
         wait_until(lambda: routes_in_use(server) == [route])
         assert panel.open_handles == (route == "cuda_ipc")

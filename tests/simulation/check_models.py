@@ -78,7 +78,7 @@ def test_a_step_whose_drafter_is_skipped_leaves_nothing_in_the_cache(
         (FULL, {"tensor_ranks": 4}, 2),
         (FULL, {"tensor_ranks": 4, "decode_context_ranks": 2}, 4),
         (FULL, {"tensor_ranks": 4, "pipeline_ranks": 2}, 4),
-        (MLA, {"tensor_ranks": 4}, 1 if RELEASE >= 31 else 2),
+        (MLA, {"tensor_ranks": 4}, 1 if RELEASE >= 31 else 4),
         (MLA, {"tensor_ranks": 4, "decode_context_ranks": 2}, 4),
         (MLA, {"tensor_ranks": 2, "prefill_context_ranks": 2}, 4),
     ],

@@ -57,9 +57,6 @@ class Models(Listener):
             model.label = label
             self.on_label(namespace, label)
 
-    def label_of(self, namespace: bytes) -> str:
-        return self._find(namespace).label
-
     def by_label(self) -> dict[str, list[bytes]]:
         found: dict[str, list[bytes]] = {}
         for namespace, model in itertools.chain(self._filled.items(), self._empty.items()):

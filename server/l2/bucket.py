@@ -130,7 +130,8 @@ class Bucket:
         for pattern, cause in _CAUSES.items():
             if re.search(pattern, str(error)):
                 return cause
-        if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
+        denials = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
+        if isinstance(error, denials) or "status code: 403" in str(error):  # as a listing has it
             return "access is denied; check the AWS credentials and the bucket's policy"
         if isinstance(error, FileNotFoundError):
             return "the bucket does not exist; create it, or correct --l2"

@@ -64,7 +64,7 @@ def identify(model, env=(), release=None, while_starting=None, **arguments):
             time.sleep(0.02)  # files are stamped by a coarser clock
             Path(model, while_starting).touch()
         with patch.object(vllm, "__version__", release or vllm.__version__):
-            found = identity.engine_identity(config)
+            found = identity.identify(config).digest
     warnings = [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
     return SimpleNamespace(identity=found, warnings=warnings)
 

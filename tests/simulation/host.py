@@ -256,7 +256,7 @@ class Session(session.Session):
     def register(self, register, route):
         if route:
             sizes = self.tensors.memory.block_bytes
-            register = m.Register("", "", route.name, register.rank, sizes)
+            register = m.Register(register.label, register.engine, route.name, register.rank, sizes)
             self.route, self.route_end, self.connection.copier = route, End(self), route.copier
             self._lanes = {d: Thread(self.host) for d in Direction if not route.open_server}
         self.server.handle(self.id, register, 0, None)

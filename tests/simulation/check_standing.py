@@ -1,0 +1,78 @@
+"""What the server's status and vLLM's metrics learn of an engine's state."""
+
+import pytest
+
+from tests.simulation.configs import Layer  # isort: skip (it sets vLLM's environment)
+
+import torch
+import vllm
+
+from tests.simulation.serving import serve, start
+
+
+def rows(host):
+    host.run_copies()
+    service = host.server.service
+    sessions = service.sessions.present()
+    return service.stats.engines.rows(sessions, service.models.engines_in_l1())
+
+
+def states(host, engine):
+    """On the server, and as the engine's next step reports it."""
+    recorded, connector = [], engine.scheduler.connector
+    take = connector.get_kv_connector_stats
+    connector.get_kv_connector_stats = lambda: recorded.append(stats := take()) or stats
+    serve(engine)
+    (row,) = rows(host)
+    told = [each.data["state"] for each in recorded if each and "state" in each.data]
+    return row["state"], told[-1:], row["reason"]
+
+
+def test_a_reset_makes_an_engine_private_and_a_new_server_hears_of_it(host):
+    engine = start(host)
+    assert states(host, engine) == ("caching", ["caching"], "")
+    engine.scheduler.reset_connector_cache()
+    assert rows(host)[0]["state"] == "private"  # without a step
+    host.start()
+    for _ in range(40):
+        host.pass_time(0.1)
+    assert rows(host)[0]["reason"].startswith("its connector was reset")
+    assert states(host, engine)[:2] == ("private", ["private"])
+
+
+@pytest.mark.parametrize("found_by", ["scheduler", "worker"])
+def test_an_uncached_engine_says_why_on_both_sides(host, found_by):
+    engine = start(host, [Layer("chunked", window=16) if found_by == "scheduler" else Layer()])
+    if found_by == "worker":
+        engine.workers[0].register_kv_caches({"layers.0": torch.zeros(2, 300, 4)})
+    state, told, reason = states(host, engine)
+    assert (state, told) == ("uncached", ["uncached"])
+    assert ("ChunkedLocalAttention" if found_by == "scheduler" else "not paged") in reason
+
+
+def test_an_engine_on_an_unknown_release_shows_on_the_server(host, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    state, told, reason = states(host, start(host))
+    assert (state, told, "0.99.0" in reason) == ("uncached", [], True)
+
+
+def test_the_setting_that_differs_is_named_even_once_the_other_engine_has_gone(host):
+    first, twin = start(host), start(host)
+    serve(first)  # so that only this one knows its workers' layout
+    assert [row["differences"] for row in rows(host)] == [[], []]
+    for engine in first, twin:
+        for connector in engine.scheduler.connector, *engine.workers:
+            connector.shutdown()
+    host.pass_time(0.1)
+    assert serve(start(host, max_tokens=64)) == 0
+    expected = [{"setting": "max_model_len", "value": "64", "other_value": "96"}]
+    assert rows(host)[-1]["differences"] == expected
+
+
+def test_a_setting_that_may_be_secret_is_not_shown(host):
+    token = "hf_" + "x" * 34
+    start(host)
+    start(host, sections={"model_config": {"quantization_config": {"token": token}}})
+    found = rows(host)
+    assert [row["differences"][0]["setting"] for row in found] == ["quantization_config"] * 2
+    assert token not in repr(found)

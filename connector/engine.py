@@ -63,7 +63,7 @@ def open_transfers(
     routes = [route for route in routes if server_may_write or route.copier is not Side.SERVER]
     if not routes:
         raise Error(
-            "this engine recomputes a failed load in the same blocks, which a stalled server "
+            "this engine may recompute a failed load in the same blocks, which a stalled server "
             f"could still write on {transport}; set kvshm.transport to auto"
         )
     opener = functools.partial(attach.attach, tensors=tensors, routes=routes)

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 def kvshm_metrics():
     inside.llm.llm_engine.do_log_stats()
     return {
-        found.name.removeprefix("vllm:kvshm_"): found.count
+        found.labels.get("state", found.name.removeprefix("vllm:kvshm_")): found.count
         if hasattr(found, "sum")
         else found.value
         for found in inside.llm.get_metrics()
@@ -70,6 +70,9 @@ def test_counts_reach_vllms_log_and_metrics_and_a_late_load_ends_at_mq_timeout(h
             "load_seconds": 1,
             "load_failures": 0,
             "connected": 1,
+            "caching": 1,
+            "private": 0,
+            "uncached": 0,
         }
         assert "kvshm_loads=1, kvshm_load_mean_ms=" in engine.log
 

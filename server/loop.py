@@ -1,6 +1,7 @@
 """The one thread that serves the control socket. Other threads reach it through `post`."""
 
 import collections
+import contextlib
 import functools
 import hmac
 import logging
@@ -13,6 +14,7 @@ from typing import TypeVar
 
 import zmq
 
+from kvshm.server.deputy import Deputy
 from kvshm.server.listener import Listener
 from kvshm.server.tasks import Respond, refusal
 from kvshm.shm_layout import segment
@@ -26,10 +28,14 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 _HELLO_BYTES = 16
+# Of requests that wait for the loop. Any more wait in the socket.
+_BACKLOG = 16_384
+_BACKLOG_BYTES = 64 << 20
 
 T = TypeVar("T")
 Post = Callable[[Callable[[], None]], None]
 Handler = Callable[[int, Body, Respond], None]
+Glance = Callable[[int, Body], Answer | None]  # changes nothing, so any thread may call it
 
 
 def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) -> None:
@@ -49,6 +55,8 @@ class Loop:
     def __init__(self, address: Address, gid: int | None = None) -> None:
         self.listener = Listener(address, gid)
         self.address, self._socket = self.listener.address, self.listener.socket
+        self._socket_lock = threading.RLock()  # shared with the deputy
+        self._requests: collections.deque[tuple[bytes, bytes, bool]] = collections.deque()
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake_lock = threading.Lock()
@@ -59,24 +67,28 @@ class Loop:
                 self._posted.append(work)
                 os.eventfd_write(self._wake, 1)
 
-    def run(self, key: Key, handle: Handler, tick: Callable[[], bool]) -> None:
+    def run(self, key: Key, handle: Handler, glance: Glance, tick: Callable[[], bool]) -> None:
         """Serve until `tick` returns False."""
         self.listener.depend_on(segment.DIRECTORY.glob(segment.name_of(key.epoch, "*")))
+        deputy = Deputy(self._socket_lock, lambda: self._stand_in(key, glance))
         poller = zmq.Poller()
         for source in self._socket, self._wake, self.listener.events_fd:
             poller.register(source, zmq.POLLIN)
         self._keep_reserve()
         next_tick = 0.0
         while True:
-            for source, _ in poller.poll(round(TICK_S * 1000)):
-                if source is self._socket:
-                    self._serve(key, handle)
-                elif source == self.listener.events_fd:
-                    self._keep_reserve()
-                else:
+            for source, _ in poller.poll(0 if self._requests else round(TICK_S * 1000)):
+                if source == self._wake:
                     os.eventfd_read(self._wake)
-                    for _ in range(len(self._posted)):  # what these post waits for the next turn
-                        _run_posted(self._posted.popleft())
+                elif source is not self._socket:
+                    self._keep_reserve()
+                elif not self._requests:
+                    self._requests.append((*self._receive(), False))
+            with deputy:  # what comes meanwhile, or is posted, waits for the next turn
+                for _ in range(len(self._requests)):
+                    self._serve(key, handle, *self._requests.popleft())
+                for _ in range(len(self._posted)):
+                    _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_S / 2
                 if not tick():
@@ -91,18 +103,26 @@ class Loop:
         if self.listener.keep_reserve():
             self.post(self._keep_reserve)
 
-    def _serve(self, key: Key, handle: Handler) -> None:
+    def _receive(self) -> tuple[bytes, bytes]:
         peer, frame = self._socket.recv(), self._socket.recv(copy=False)
-        data, request_id = frame.bytes, 0
+        data = frame.bytes
         while frame.more:
             frame = self._socket.recv(copy=False)
+        return peer, data
+
+    def _send(self, peer: bytes, reply: Reply) -> None:
+        data = wire.encode_reply(reply)
+        # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
+        with self._socket_lock:
+            self._socket.send(peer, zmq.SNDMORE)
+            self._socket.send(data)
+
+    def _serve(self, key: Key, handle: Handler, peer: bytes, data: bytes, answered: bool) -> None:
+        request_id = 0
 
         def respond(answer: Answer) -> None:
-            if request_id or isinstance(answer, Refusal):
-                reply = wire.encode_reply(Reply(request_id, key.epoch, answer))
-                # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
-                self._socket.send(peer, zmq.SNDMORE)
-                self._socket.send(reply)
+            if not answered and (request_id or isinstance(answer, Refusal)):
+                self._send(peer, Reply(request_id, key.epoch, answer))
 
         try:
             request = wire.decode_request(data)
@@ -112,6 +132,18 @@ class Loop:
             handle(request.session, body, respond)
         except Exception as error:
             respond(refusal(error))
+
+    def _stand_in(self, key: Key, glance: Glance) -> None:
+        """The loop serves each request later all the same, so that it is counted, and in order."""
+        room_bytes = _BACKLOG_BYTES - sum(len(data) for _, data, _ in self._requests.copy())
+        while room_bytes > 0 and len(self._requests) < _BACKLOG and self._socket.poll(0):
+            (peer, data), answer = self._receive(), None
+            with contextlib.suppress(Exception):  # the loop will refuse it
+                request = wire.decode_request(data)
+                if request.id and (answer := glance(request.session, _admit(request, key))):
+                    self._send(peer, Reply(request.id, key.epoch, answer))
+            self._requests.append((peer, data, answer is not None))
+            room_bytes -= len(data)
 
 
 def _run_posted(work: Callable[[], None]) -> None:

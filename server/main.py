@@ -83,7 +83,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             *(loop.address.url, gib(config.pool_bytes), config.chunk_size),
         )
         on_ready(loop.address)
-        loop.run(key, service.handle, tick)
+        loop.run(key, service.handle, service.glance, tick)
     log.info("stopped")
 
 

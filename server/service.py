@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from kvshm.server.cache import Cache, entry_bytes
+from kvshm.server.cache import Cache, entry_bytes, hit_chunks
 from kvshm.server.clearing import Clearing
 from kvshm.server.config import Config
 from kvshm.server.expected import Expected
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from kvshm.server.l2.tier import Tier
 
 log = logging.getLogger(__name__)
+
+_GLANCE_ENTRIES = 16_384
 
 
 class Service:
@@ -83,11 +85,17 @@ class Service:
     def status(self) -> dict[str, Any]:
         return self.stats.report() | (self.l2.status() if self.l2 else {})
 
-    def clear(self) -> int:
-        self.stats.reuse.cleared([b""])
-        cleared = self.cache.clear()
-        log.info("cleared %d chunks", cleared)
-        return cleared
+    def glance(self, number: int, body: m.Body) -> m.Done | None:
+        """For the deputy's thread. A hit is only advice, so a changing index does no harm."""
+        if isinstance(body, m.Heartbeat | m.Lookup):
+            self._active(number)
+            if isinstance(body, m.Heartbeat):
+                return m.Done()
+            if len(body.keys) * len(body.namespace.groups) <= _GLANCE_ENTRIES * m.KEY_BYTES:
+                hit = hit_chunks(body.namespace, self.cache.table(body.namespace, body.keys))
+                if hit * m.KEY_BYTES == len(body.keys) or not (self.l2 or body.wait_s):
+                    return m.Done(hit)
+        return None
 
     def grow(self) -> None:
         """Take in the slices that have become ready, and resume the stores that waited for them."""

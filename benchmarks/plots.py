@@ -7,9 +7,9 @@ from benchmarks import engine, growth, lookup, throughput
 from benchmarks.support import parts
 
 _COLORS = {
-    "mapped": "#0072b2",
+    "kvshm, mapped": "#0072b2",
     "kvshm": "#0072b2",
-    "ring": "#56b4e9",
+    "kvshm, ring": "#56b4e9",
     "LMCache": "#d55e00",
     "ZMQ": "#e69f00",
     "flat copy, 2 threads": "#555555",
@@ -48,7 +48,12 @@ def _quartile_errors(summaries, scale):
     ]
 
 
+def _named(contender):
+    return f"kvshm, {contender}" if contender in ("mapped", "ring") else contender
+
+
 def _bars(axes, summaries, scale, label):
+    summaries = {_named(name): summary for name, summary in summaries.items()}
     medians = [summary["median"] * scale for summary in summaries.values()]
     colors = [_COLORS.get(name, _BASELINE_COLOR) for name in summaries]
     errors = _quartile_errors(summaries.values(), scale)
@@ -83,7 +88,8 @@ def _rates(figure, rows, x_label):
     for axes, way in zip(both, throughput.DIRECTIONS, strict=True):
         for name in next(iter(rows.values())):
             summaries = {x: row[name][f"{way}_bytes_per_s"] for x, row in rows.items()}
-            _line(axes, name, summaries, 1e-9, color=_COLORS.get(name, _BASELINE_COLOR))
+            label = _named(name)
+            _line(axes, label, summaries, 1e-9, color=_COLORS.get(label, _BASELINE_COLOR))
         axes.set(title=way, xlabel=x_label)
     both[0].set(ylabel="GB/s", ylim=(0, None))
     _legend(figure, both[0])

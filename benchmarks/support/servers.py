@@ -34,8 +34,9 @@ def _free_ports(count):
 
 
 class _Server(Process):
-    def __init__(self, command):
+    def __init__(self, command, port=None):
         self.port, self._http_port = _free_ports(2)
+        self.port = port or self.port
         self.url = f"tcp://127.0.0.1:{self.port}"
         flags = "--host", "127.0.0.1", "--port", self.port, "--http-port", self._http_port
         self.started_at = time.perf_counter()
@@ -64,7 +65,7 @@ class _Server(Process):
 
 
 class KVShmServer(_Server):
-    def __init__(self, pool_bytes, chunk_size=256, module="kvshm", flags=()):
+    def __init__(self, pool_bytes, chunk_size=256, module="kvshm", flags=(), port=None):
         # The watermark is the way to a pool under the least that --l1-size-gb takes.
         size_bytes = max(pool_bytes, MIN_POOL_BYTES)
         super().__init__(
@@ -73,7 +74,8 @@ class KVShmServer(_Server):
                 *("--l1-size-gb", size_bytes / GIB),
                 *("--eviction-trigger-watermark", pool_bytes / size_bytes),
                 *flags,
-            ]
+            ],
+            port,
         )
         self.pool_bytes = pool_bytes
 

@@ -114,11 +114,13 @@ def test_batches_start_small_and_double_so_that_the_dma_starts_early(route, serv
 @pytest.mark.stand_in
 def test_a_load_stays_open_while_a_stopped_server_could_still_write(server):
     kv, panel = CUDA_IPC.kv(), stand_in.panel(server.process.pid)
+    blocks = shuffled(kv, 1, 16)
+    expected = kv.expecting(blocks, kv.contents(range(16)))
     with CUDA_IPC.client(server, kv) as client:
         client.store(TOKENS, range(16)).result(WAIT_S)
         panel.hold_copies = 1
         try:
-            load = client.retrieve(TOKENS, shuffled(kv, 1, 16))
+            load = client.retrieve(TOKENS, blocks)
             wait_until(lambda: panel.queued_copies)
             server.pause()
             assert_still_open(load, SILENCE_S + 1)  # past the point where the session is given up
@@ -128,7 +130,8 @@ def test_a_load_stays_open_while_a_stopped_server_could_still_write(server):
             panel.hold_copies = 0
             server.resume()
         error = load.exception(WAIT_S)
-        assert panel.queued_copies == 0
+        # By the bytes, as the driver may by now be busy with the next session's test copy.
+        assert np.array_equal(kv.read(), expected)
         assert isinstance(error, kvshm.Error) or load.result() == 256
         wait_until(lambda: client.lookup(TOKENS))
         assert_round_trip(client, kv, seed=1)

@@ -77,6 +77,9 @@ class Engine:
         finally:
             self._poison()
 
+    def holds(self, prompt):
+        return np.array_equal(self.kv.read(), self._kv_of(prompt))
+
     def is_untouched(self):
         """Has nothing written to the blocks since the last transfer ended?"""
         return np.array_equal(self.kv.read(), self._left)

@@ -165,7 +165,7 @@ def test_a_socket_error_does_not_free_blocks_that_the_server_may_write(server, h
             load.exception(0.5)
         hung.hold_copies = 0
         load.exception(WAIT_S)
-        assert hung.queued_copies == 0
+        assert own.holds(1)  # so its DMA has ended
     assert_pool_is_whole(server)
 
 

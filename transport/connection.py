@@ -35,7 +35,7 @@ STALL_S = 0.4  # of silence, after which an engine waits for nothing
 SILENCE_S = 3.0  # after which the connection ends
 DMA_GRACE_S = 2.0  # how long DMA is assumed to be able to outlive its process
 DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its size at the other
-_SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
+SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
 WINDOW = 8  # transfers that are leased ahead, in each direction
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
 _ABANDONED_S = 0.5
@@ -299,7 +299,7 @@ class Connection:
     def _check_deadlines(self, flying: list[Transfer]) -> None:
         if flying and flying[0].due == math.inf:  # its time counts from when it is the oldest
             by_size_s = DEADLINE_S + flying[0].size_bytes / SLOWEST_BYTES_PER_S
-            by_size_s += len(flying[0].request.keys) / m.KEY_BYTES / _SLOWEST_CHUNKS_PER_S
+            by_size_s += len(flying[0].request.keys) / m.KEY_BYTES / SLOWEST_CHUNKS_PER_S
             flying[0].due = self._now + min(self.timeout_s, by_size_s + self.welcome.l2_deadline_s)
         for transfer in flying.copy():
             if transfer.abandoned and self.copier is Side.BOTH:  # a ring cannot skip a transfer

@@ -11,6 +11,7 @@ from kvshm.transport.connection import (
     DMA_GRACE_S,
     SILENCE_S,
     SLOWEST_BYTES_PER_S,
+    SLOWEST_CHUNKS_PER_S,
     STALL_S,
     WINDOW,
     Connection,
@@ -142,7 +143,9 @@ def test_a_transfer_is_overdue_by_its_size(chunks):
     rig = Rig()
     load = rig.load(chunks)
     rig.pass_time(0)
-    rig.pass_time(DEADLINE_S + chunks * MIB / SLOWEST_BYTES_PER_S - 0.01)
+    rig.pass_time(
+        DEADLINE_S + chunks * (MIB / SLOWEST_BYTES_PER_S + 1 / SLOWEST_CHUNKS_PER_S) - 0.01
+    )
     assert rig.state is State.UP
     rig.pass_time(0.02)
     assert "overdue" in str(load.exception(0)) and load.cut_off and rig.state is State.DOWN

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 from tests.simulation.__main__ import run_seeds
@@ -34,10 +35,14 @@ _MUST_HAPPEN = (
 
 def test_no_seed_reads_or_commits_a_wrong_byte_hangs_or_leaks():
     first, count = map(int, os.environ.get("KVSHM_TEST_SEEDS", "0,250").split(","))
-    seen, replays = run_seeds(range(first, first + count))
-    assert not replays, "\n".join(["replay with:", *replays])
-    wanted = [*_MUST_HAPPEN, *_IN_A_LONG_RUN * (count >= 1000)]
-    assert not [event for event in wanted if not seen[event]]
+    wanted = {*_MUST_HAPPEN, *_IN_A_LONG_RUN * (count >= 1000)}
+    # A rare event may need more seeds, which any change to the scenario deals anew.
+    for start, stop in itertools.pairwise([first, *range(first + count, first + 4 * count, 50)]):
+        seen, replays = run_seeds(range(start, stop))
+        assert not replays, "\n".join(["replay with:", *replays])
+        if not (wanted := wanted - set(+seen)):
+            break
+    assert not wanted
 
 
 def test_a_seed_replays_exactly():

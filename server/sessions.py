@@ -75,7 +75,7 @@ class ServerSession:
 
     def check(self) -> None:
         if self.state is not State.ACTIVE:
-            raise Error("the server does not know this session; register again")
+            raise Error(m.NO_SESSION)
 
     def check_may_lease(self, namespace: m.Namespace) -> None:
         self.check()
@@ -141,7 +141,7 @@ class Sessions:
     def find(self, number: int) -> ServerSession:
         if session := self._all.get(number):
             return session
-        raise Error("the server does not know this session; register again")
+        raise Error(m.NO_SESSION)
 
     def check_open(self) -> None:
         if self._stopping:

@@ -145,6 +145,8 @@ class Connection:
                 self._fill_window(direction)
         answer = reply.body
         if isinstance(asker := self._pending.pop(reply.id, None), Transfer):
+            if answer == m.Refusal(m.NO_SESSION):  # as a heartbeat would soon find
+                self.end(Error(m.NO_SESSION))
             self._on_answer(asker, answer)
         elif asker:
             try:

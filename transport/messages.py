@@ -22,6 +22,7 @@ MAX_FOLLOWED = 2048  # chunks that one request asks about
 MAX_L2_DEADLINE_S = 60
 MAX_LOOKUP_WAIT_S = 10
 MAX_RETAIN_S = 3600
+NO_SESSION = "the server does not know this session; register again"  # a refusal that ends it
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]

@@ -33,7 +33,7 @@ from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Direct
 
 POISON = -1
-_EXPECTED_REFUSALS = "the copy failed", "does not know this session"
+_EXPECTED_REFUSALS = "the copy failed", m.NO_SESSION
 
 
 class Host:

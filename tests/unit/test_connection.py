@@ -182,3 +182,13 @@ def test_silence_stalls_it_so_that_nothing_more_is_put_at_risk_and_then_ends_it(
     rig.pass_time(0)
     rig.pass_time(SILENCE_S)
     assert "gave no answer for 3 s" in str(rig.ended)
+
+
+@pytest.mark.parametrize("reason", [m.NO_SESSION, "the pool is busy"])
+def test_a_refused_transfer_ends_it_only_if_the_server_has_dismissed_the_session(reason):
+    rig = Rig()
+    load = rig.load()
+    rig.sent()
+    rig.answer(0, m.Refusal(reason))
+    assert str(load.exception(0)) == reason
+    assert rig.state is (State.DRAINING if reason == m.NO_SESSION else State.UP)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 VERSION = 3  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvshm.connector import engine
-from kvshm.connector.vllm import compat
+from kvshm.connector.vllm import compat, drafts
 from kvshm.connector.vllm.admission import Admission
-from kvshm.connector.vllm.drafts import DraftGaps
+from kvshm.connector.vllm.doubts import Doubts
 from kvshm.connector.vllm.eligibility import Eligibility
 from kvshm.connector.vllm.events import Events
 from kvshm.connector.vllm.holds import Holds
@@ -61,7 +61,8 @@ class SchedulerSide(Side):
             manager, self._namespaces, self._eligibility, self._holds, lazy, self._events
         )
         self._retentions = Retentions(self._lookups, config.model_config.model)
-        self._draft_gaps = DraftGaps(config, model.hash_tokens)
+        self._skipped_by_drafter = functools.partial(drafts.skipped_requests, config)
+        self._undrafted, self._rewritten = Doubts(model.hash_tokens), Doubts(model.hash_tokens)
         self._stats = Recorder()
         self._tracked: dict[str, Tracked] = {}
         self._scheduler: Any = None
@@ -96,6 +97,8 @@ class SchedulerSide(Side):
     def arrive(self, request: Any) -> None:
         if request.resumable:
             self._admission.streams.add(request.request_id)
+            # New input replaces its last sampled token, whose hash vLLM keeps before 0.32.
+            self._rewritten.add(request, request.num_prompt_tokens)
         if tracked := self._eligibility.track(request):
             self._tracked[request.request_id] = tracked
             self._retentions.follow_hints(tracked, self._tracked.values())
@@ -133,7 +136,8 @@ class SchedulerSide(Side):
     def admit(self, request: Any, tables: Any, external_tokens: int) -> None:
         if not (tracked := self._tracked.get(request.request_id)):
             return
-        tracked.store_no_further(self._draft_gaps.first_in(request, tracked.local_tokens))
+        for doubts in self._undrafted, self._rewritten:
+            tracked.store_no_further(doubts.first_in(request, tracked.local_tokens))
         if external_tokens:
             self._loads.append(self._plan_load(tracked, tables, external_tokens))
             tracked.state = State.LOADING
@@ -161,9 +165,12 @@ class SchedulerSide(Side):
 
     def plan(self, output: Any) -> Jobs:
         self._check_other_members(output)
-        for request in self._draft_gaps.in_step(output.num_scheduled_tokens, self._scheduler):
+        for request in self._skipped_by_drafter(output.num_scheduled_tokens, self._scheduler):
+            self._undrafted.add(request, request.num_computed_tokens)
             if tracked := self._tracked.get(request.request_id):
                 tracked.store_no_further(request.num_computed_tokens)
+        for doubts in self._undrafted, self._rewritten:
+            doubts.learn_hashes()  # which also lets go of finished requests
         stores = list(self._stores.plan(output, self._tracked))
         for job in stores if self._role == "kv_producer" else ():
             self._lookups.tell(Announce(job.store))
@@ -215,7 +222,7 @@ class SchedulerSide(Side):
 
     def note_empty_prefix_cache(self) -> None:
         self._namespaces.note_empty_prefix_cache()
-        self._draft_gaps.forget()
+        self._undrafted = Doubts(self._model.hash_tokens)
         if self._events:  # vLLM's event for this makes a router forget every medium
             self._events.start_over()
 

@@ -4,10 +4,9 @@ import pytest
 
 from tests.simulation import check_models  # isort: skip (it sets vLLM's environment)
 
-from kvshm.connector.vllm import replicas
+from kvshm.connector.vllm import drafts, replicas
 from kvshm.connector.vllm.blocks import Blocks
 from kvshm.connector.vllm.connector import KVShmConnector
-from kvshm.connector.vllm.drafts import DraftGaps
 from tests.simulation.configs import RELEASE
 from tests.simulation.serving import cached_tokens, serve, start
 
@@ -22,7 +21,7 @@ def test_a_store_that_runs_ahead_of_the_drafter(host, monkeypatch):
 
 @pytest.mark.skipif(RELEASE >= 34, reason="its runner never skips the drafter")
 def test_a_store_after_a_skipped_drafter(host, monkeypatch):
-    monkeypatch.setattr(DraftGaps, "in_step", lambda *_: [])
+    monkeypatch.setattr(drafts, "skipped_requests", lambda *_: [])
     check = check_models.test_a_step_whose_drafter_is_skipped_leaves_nothing_in_the_cache
     with pytest.raises(AssertionError):
         check(host, monkeypatch, prefix_caching=False)

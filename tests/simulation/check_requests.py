@@ -16,6 +16,7 @@ from kvshm.connector.lookups import PATIENCE_S
 from kvshm.transport.connection import STALL_S
 from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN
+from tests.simulation.pages import Pages
 from tests.simulation.serving import (
     FULL,
     PROMPT,
@@ -100,13 +101,27 @@ def test_a_resumed_request_stores_its_output_only_if_that_is_asked_for(
     engine = start(host, settings=settings, async_scheduling=async_scheduling)
     request = engine.add("a", PROMPT, 32)
     run(engine, lambda: request.num_tokens > 58)
-    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0.0)
+    assert engine.core.reset_prefix_cache(True, True)  # so that it offers everything again
     host.cache.clear()
-    engine.scheduler.reset_connector_cache()  # so that it offers everything again
     run(engine)
     assert (request.num_preemptions, cached_tokens(host)) == (1, stored)
     answer = [FIRST_OUTPUT_TOKEN + position for position in range(35, 67)]
     assert serve(engine, PROMPT + answer) == stored
+
+
+def test_what_a_stream_has_rewritten_is_not_stored_from_vllms_own_cache(host, monkeypatch):
+    engine = start(host, prefix_caching=True)
+    stream = engine.add("stream", PROMPT[:15], resumable=True)
+    run(engine, lambda: stream.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+    engine.add("stream", [7] * 9, resumable=True)  # in place of the token that ended a block
+    run(engine, lambda: stream.num_computed_tokens > 16)
+    engine.scheduler.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    prompt = [*PROMPT[:15], FIRST_OUTPUT_TOKEN + 15, 1]
+    attend = Pages.attend
+    with monkeypatch.context() as patch:  # before 0.32 vLLM itself gives it the stream's KV
+        patch.setattr(Pages, "attend", lambda *arguments: attend(*arguments) or True)
+        serve(engine, prompt)
+    assert serve(start(host), prompt) >= 8  # and that engine checks what it loads
 
 
 # What keeps requests apart

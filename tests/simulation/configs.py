@@ -260,7 +260,7 @@ def _allocate_by_layer(cache_config, kernel_block_tokens):
                 tensors[name] = page[:, None, None]
             else:
                 tokens = kernel_block_tokens or spec.block_size
-                shape = -1, spec.num_kv_heads, tokens, 2 * spec.head_size
+                shape = blocks * spec.block_size // tokens, spec.num_kv_heads, tokens, -1
                 tensors[name] = page.view(spec.dtype).view(shape)
     return tensors
 

@@ -193,6 +193,7 @@ class Scenario:
         if is_prompt := self.rng.random() < 0.5:
             host.run_copies()
         is_healthy = is_prompt and host.answers and not any(lane.stuck for lane in host.lanes)
+        is_healthy &= all(each.server is host.server for each in host.sessions)  # no old DMA
         is_vllms_doing = any(request.resumable for request in scheduler.requests.values()) or (
             engine.config.kv_transfer_config.kv_connector == "MultiConnector"
             and scheduler.defer_block_free
@@ -244,7 +245,9 @@ class Scenario:
         for name, request in list(engine.scheduler.requests.items()):
             if request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
                 if request.num_tokens < 50 and self.rng.random() < 0.6:
-                    engine.add(name, [7] * 9, 2, resumable=True)
+                    # With another first token, vLLM's own cache gives wrong KV before 0.32.
+                    dropped = request.all_token_ids[request.num_computed_tokens :]
+                    engine.add(name, [*dropped, *[7] * 8], 2, resumable=True)
                     self.seen["streamed inputs"] += 1
                 else:
                     engine.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)

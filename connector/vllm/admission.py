@@ -13,7 +13,7 @@ class Admission:
         self.parked: dict[str, Tracked] = {}  # LOADING or LOADED
         # Streaming-input sessions hold blocks in the same way. In a full pool a load and a stream
         # could each wait for the other's blocks for ever, so the two never meet.
-        self.streams: set[str] = set()
+        self.streams: dict[str, Any] = {}
         self._model, self._holds = model, holds
         self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
         self._has_queue = False  # a hit of this step waits for room
@@ -35,6 +35,8 @@ class Admission:
 
     def must_give_way(self, request_id: str, is_engine_idle: bool) -> bool:
         """vLLM stops at the first request that gets no blocks, even if one behind it has them."""
+        if is_engine_idle and request_id not in self.streams and self._has_ready_stream():
+            return True
         if not self.parked:
             return False
         if self._has_loaded is None:
@@ -44,6 +46,11 @@ class Admission:
 
     def end_step(self) -> None:
         self._has_queue, self._is_stuck, self._has_loaded = False, None, None
+
+    def _has_ready_stream(self) -> bool:
+        """It holds blocks, and a request that has waited for a lookup may be ahead of it."""
+        streams = self.streams.values()
+        return any(each.num_computed_tokens and each.status.name == "WAITING" for each in streams)
 
     def _has_room(self, tokens: int) -> bool:
         """Should the server stall, the held destinations must leave room to recompute a request.

@@ -96,7 +96,7 @@ class SchedulerSide(Side):
 
     def arrive(self, request: Any) -> None:
         if request.resumable:
-            self._admission.streams.add(request.request_id)
+            self._admission.streams[request.request_id] = request
             # New input replaces its last sampled token, whose hash vLLM keeps before 0.32.
             self._rewritten.add(request, request.num_prompt_tokens)
         if tracked := self._eligibility.track(request):
@@ -153,7 +153,7 @@ class SchedulerSide(Side):
                 self._events.offer(request, placed, question.answered_chunks)
 
     def finish(self, request: Any) -> None:
-        self._admission.streams.discard(request.request_id)
+        self._admission.streams.pop(request.request_id, None)
         if tracked := self._tracked.pop(request.request_id, None):
             self._stores.finish(tracked)
             if tracked.retentions and (placed := self._namespaces.place(tracked)):

@@ -109,6 +109,21 @@ def test_a_resumed_request_stores_its_output_only_if_that_is_asked_for(
     assert serve(engine, PROMPT + answer) == stored
 
 
+def test_a_request_that_waited_for_its_lookup_lets_a_stream_with_blocks_go_first(host):
+    engine = start(host, spare_blocks=2)
+    serve(engine)
+    host.lookup_delays_s = [0.1]
+    long = engine.add("long", [9] * 90)
+    stream = engine.add("stream", PROMPT, resumable=True)
+    run(engine, lambda: stream.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+    host.pass_time(0.2)
+    engine.step()
+    engine.add("stream", [7] * 9, resumable=True)
+    run(engine, lambda: stream.num_computed_tokens > 40)
+    engine.scheduler.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    run(engine, long.is_finished)
+
+
 def test_what_a_stream_has_rewritten_is_not_stored_from_vllms_own_cache(host, monkeypatch):
     engine = start(host, prefix_caching=True)
     stream = engine.add("stream", PROMPT[:15], resumable=True)

@@ -86,15 +86,22 @@ class Engine:
             self.seen["preemptions"] += len(output.preempted_req_ids)
             self._in_flight.append((output, self._execute(output)))
         if len(self._in_flight) >= (self.config.max_concurrent_batches if scheduled else 1):
-            output, result = self._in_flight.popleft()
-            self.scheduler.update_from_output(output, result)
-            for name in result.kv_connector_output.finished_recving or ():
-                self.seen["loads"] += 1
-                self.seen["failed loads"] += name in self.scheduler.failed_recving_kv_req_ids
-            if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
-                drafts = [[0] * self.host.rng.randint(0, 3) for _ in result.req_ids]
-                self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
-            self.poison_freed()
+            self._collect_step()
+
+    def collect_steps(self):
+        while self._in_flight:
+            self._collect_step()
+
+    def _collect_step(self):
+        output, result = self._in_flight.popleft()
+        self.scheduler.update_from_output(output, result)
+        for name in result.kv_connector_output.finished_recving or ():
+            self.seen["loads"] += 1
+            self.seen["failed loads"] += name in self.scheduler.failed_recving_kv_req_ids
+        if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
+            drafts = [[0] * self.host.rng.randint(0, 3) for _ in result.req_ids]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
+        self.poison_freed()
 
     def poison_freed(self):
         self._poison([b for b in self._freed if not b.ref_cnt and b.block_hash is None])

@@ -190,6 +190,8 @@ class Scenario:
     def _empty(self, engine, reset):
         """With a healthy server, only what would stop it without kvshm may stop a reset."""
         host, scheduler = self.host, engine.scheduler
+        if configs.RELEASE < 27:  # it repeats or drops the output of steps that a reset preempts
+            engine.collect_steps()
         if is_prompt := self.rng.random() < 0.5:
             host.run_copies()
         is_healthy = is_prompt and host.answers and not any(lane.stuck for lane in host.lanes)

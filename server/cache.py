@@ -33,6 +33,8 @@ from kvshm.transport.messages import (
 )
 from kvshm.transport.plan import Direction
 
+_JOIN_PARTS = 4096
+
 
 @dataclass(slots=True)
 class Lease:
@@ -90,7 +92,7 @@ class Cache:
                 lease.size_bytes += (end - start) * len(entries) - skip_bytes
         for entry in lease.entries:
             self.index.lease(entry)
-        lease.extents = b"".join(extents)
+        lease.extents = _joined(extents)
         return hit, lease
 
     def reserve(self, store: Store, rank: int) -> tuple[Lease, int]:
@@ -118,13 +120,14 @@ class Cache:
         self.retain_all(namespace, store.keys, store.retentions)
 
         extents: list[bytes] = []
-        for group, claimed in zip(namespace.groups, granted, strict=True):
+        for group, chunks, row in zip(namespace.groups, granted, table, strict=True):
+            claimed = [entry for chunk in chunks if (entry := row[chunk])]
             start, end = shard_span(group, lease.shard)
-            lease.chunks.append(list(claimed))
-            lease.entries += claimed.values()
+            lease.chunks.append(chunks)
+            lease.entries += claimed
             lease.size_bytes += (end - start) * len(claimed)
-            extents += _shard_extents(group, lease.shard, claimed.values())
-        lease.extents = b"".join(extents)
+            extents += _shard_extents(group, lease.shard, claimed)
+        lease.extents = _joined(extents)
         return lease, unfit
 
     def commit(self, lease: Lease) -> int:
@@ -228,10 +231,10 @@ class Cache:
 
     def _claim(
         self, namespace: Namespace, keys: bytes, offers: list[list[int]], shard: int, table: Table
-    ) -> tuple[list[dict[int, Entry]], int]:
+    ) -> tuple[list[list[int]], int]:
         groups = namespace.groups
         prefixes, sizes = key_prefixes(namespace), [entry_bytes(group) for group in groups]
-        granted: list[dict[int, Entry]] = [{} for _ in groups]
+        granted: list[list[int]] = [[] for _ in groups]
         unfit = 0
         in_order = (zip(sorted(cs), itertools.repeat(n)) for n, cs in enumerate(offers))
         for chunk, number in heapq.merge(*in_order):
@@ -255,8 +258,15 @@ class Cache:
             if (entry.missing_ranks & ~entry.writing_ranks) >> shard & 1:
                 entry.writing_ranks |= 1 << shard
                 self.index.lease(entry)
-                granted[number][chunk] = entry
+                granted[number].append(chunk)
         return granted, unfit
+
+
+def _joined(parts: list[bytes]) -> bytes:
+    """In steps: one join of a long request's would keep every other thread out for 60 ms."""
+    if len(parts) > _JOIN_PARTS:
+        parts = [b"".join(parts[at : at + _JOIN_PARTS]) for at in range(0, len(parts), _JOIN_PARTS)]
+    return b"".join(parts)
 
 
 def _tail_first(table: Table) -> list[Entry]:

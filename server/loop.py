@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import hmac
 import logging
 import os
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 _HELLO_BYTES = 16
+_YOUNG_COLLECTIONS = 4  # between two of the middle generation
 # Of requests that wait for the loop. Any more wait in the socket.
 _BACKLOG = 16_384
 _BACKLOG_BYTES = 64 << 20
@@ -91,6 +93,7 @@ class Loop:
                     _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_S / 2
+                _collect_young()
                 if not tick():
                     return
 
@@ -135,6 +138,7 @@ class Loop:
 
     def _stand_in(self, key: Key, glance: Glance) -> None:
         """The loop serves each request later all the same, so that it is counted, and in order."""
+        _collect_young()
         room_bytes = _BACKLOG_BYTES - sum(len(data) for _, data, _ in self._requests.copy())
         while room_bytes > 0 and len(self._requests) < _BACKLOG and self._socket.poll(0):
             (peer, data), answer = self._receive(), None
@@ -144,6 +148,11 @@ class Loop:
                     self._send(peer, Reply(request.id, key.epoch, answer))
             self._requests.append((peer, data, answer is not None))
             room_bytes -= len(data)
+
+
+def _collect_young() -> None:
+    """Python waits for more objects made than freed. In a full pool that lets millions pile up."""
+    gc.collect(int(gc.get_count()[1] >= _YOUNG_COLLECTIONS))
 
 
 def _run_posted(work: Callable[[], None]) -> None:

@@ -1,7 +1,9 @@
 """While one request keeps the server's loop, the other clients' lookups and heartbeats go on."""
 
+import gc
 import sys
 
+from kvshm.server.entries import Entry
 from kvshm.transport import messages as m
 from tests.faults import raw
 from tests.support.servers import ServerProcess, wait_until
@@ -57,3 +59,14 @@ def test_a_clear_lets_other_requests_in_between_its_steps(tmp_path, request):
         server.resume()
         assert 0 < client.receive().body.status["chunks"] < 50_000
         assert client.receive().body == m.Done(50_000)
+
+
+def test_entries_that_replace_others_do_not_pile_up_for_one_long_collection(server):
+    with raw.Raw(server) as client:
+        client.ask(raw.REGISTER)
+        client.ask(m.Commit(client.ask(raw.store(100)).lease))  # too few to start a collection
+        wait_until(lambda: server.run(_count_young_entries) == 0)
+
+
+def _count_young_entries():
+    return sum(isinstance(each, Entry) for number in (0, 1) for each in gc.get_objects(number))

@@ -22,6 +22,7 @@ class Entry:
         "place",
         "previous_sibling",
         "record",
+        "seal",
         "used_at",
         "writing_ranks",
     )
@@ -40,7 +41,7 @@ class Entry:
         self.place: Any = None
         self.older: Any = None  # an entry or None, like the next
         self.newer: Any = None
-        self.record = self.used_at = 0  # a kept pool's own
+        self.record = self.seal = self.used_at = 0  # a kept pool's own
 
     def hang_from(self, parent: "Entry") -> None:
         self.parent, self.next_sibling = parent, parent.first_child

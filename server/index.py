@@ -51,6 +51,9 @@ class Use(NamedTuple):
 
 
 class Listener:
+    def reserved(self, entries: list[Entry]) -> None:
+        """A client is writing them, which leaves time to prepare. Not told of every entry."""
+
     def published(self, entry: Entry) -> None:
         """It has become whole, and so visible."""
 

@@ -186,7 +186,12 @@ class Service:
         self.stats.count_lookup(session, lookup, chunks)
 
     def _lend(self, number: int, request: m.Store | m.Retrieve) -> Task:
-        yield (yield from self._grant(self._active(number), request))
+        session = self._active(number)
+        grant = yield from self._grant(session, request)
+        yield grant
+        if (held := session.held.get(grant.lease)) and held.store:
+            for listener in self.cache.index.listeners:
+                listener.reserved(held.lease.entries)
 
     def _copy(self, number: int, copy: m.Copy) -> Task:
         session = self._active(number)

@@ -81,6 +81,12 @@ class Records:
 
     def write(self, record: bytes, stamp: int = 0) -> int:
         """Return its place, or raise OSError if there is no room for it."""
+        place, seal = self.draft(record, stamp)
+        self.words[place] = seal
+        return place
+
+    def draft(self, record: bytes, stamp: int) -> tuple[int, int]:
+        """Its place and its seal. It does not exist until the seal is put in that place."""
         if (size := len(record)) > self._room_bytes:
             place = self._spread(record)
             self.words[place + 1] = stamp
@@ -89,8 +95,7 @@ class Records:
                 self.grow()
             place = self._free.pop()
             self._fill_cell(self._bytes, 8 * place + 8, stamp, record)
-        self.words[place] = size << 32 | crc32(record, place)
-        return place
+        return place, size << 32 | crc32(record, place)
 
     def erase(self, place: int) -> None:
         self.words[place] = FREE

@@ -1,4 +1,4 @@
-"""A record for each whole entry: written before its commit is answered, erased before its reuse."""
+"""A record for each whole entry: sealed before its commit is answered, erased before its reuse."""
 
 import functools
 import logging
@@ -22,12 +22,20 @@ class Recorder(Listener):
         self._file = file
         self._uses = 0
 
+    def reserved(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.key and not entry.record:
+                stored = Stored(entry.key, entry.parent.key if entry.parent else b"", entry.extents)
+                try:
+                    entry.record, entry.seal = self._file.draft(encode(stored), entry.used_at)
+                except OSError as error:
+                    return _warn_once(error.strerror)
+
     def published(self, entry: Entry) -> None:
-        stored = Stored(entry.key, entry.parent.key if entry.parent else b"", entry.extents)
-        try:
-            entry.record = self._file.write(encode(stored), entry.used_at)
-        except OSError as error:
-            _warn_once(error.strerror)
+        if not entry.record:
+            self.reserved([entry])
+        if entry.record:
+            self._file.words[entry.record], entry.seal = entry.seal, 0
 
     def used(self, entries: list[Entry], use: Use | None) -> None:
         words, now = self._file.words, self._uses

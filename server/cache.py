@@ -121,7 +121,7 @@ class Cache:
 
         extents: list[bytes] = []
         for group, chunks, row in zip(namespace.groups, granted, table, strict=True):
-            claimed = [entry for chunk in chunks if (entry := row[chunk])]
+            claimed = [new for chunk in chunks if (new := row[chunk])]
             start, end = shard_span(group, lease.shard)
             lease.chunks.append(chunks)
             lease.entries += claimed

@@ -113,8 +113,11 @@ def test_a_kill_in_an_adoption(server, start_client, stride, damaged):
     left = {path: bytearray(path.read_bytes()) for path in (files.entries, files.holds)}
     left[files.entries][4096 + 2 * 128 + 20] ^= 1  # past two notes, the head of prompt 1
     left[files.holds][4096 + 20] ^= damaged  # the writer's
+    names = set(files_of(server.kept_name))
 
     for changes in itertools.count(1, stride):
+        for path in set(files_of(server.kept_name)) - names:
+            path.unlink()  # each later server's key would add changes, and the rounds never end
         for path, contents in left.items():
             path.write_bytes(contents)
         if server.launch(prepare=functools.partial(trace, server.kept_name, changes)):

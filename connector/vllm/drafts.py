@@ -28,9 +28,13 @@ def lookahead_tokens(config: Any) -> int:
     return tokens
 
 
-def skipped_requests(config: Any, scheduled_tokens: dict[str, int], scheduler: Any) -> list[Any]:
+def longest_drafted(config: Any) -> int | None:
+    return compat.longest_drafted(config) if has_draft_kv(config) else None
+
+
+def skipped_requests(longest: int | None, scheduled: dict[str, int], scheduler: Any) -> list[Any]:
     """All of a step's, if one sequence is so long that vLLM will skip the drafter."""
-    if not has_draft_kv(config) or (longest := compat.longest_drafted(config)) is None:
+    if longest is None:
         return []
-    batch = {scheduler.requests[name]: tokens for name, tokens in scheduled_tokens.items()}
+    batch = {scheduler.requests[name]: tokens for name, tokens in scheduled.items()}
     return list(batch) if any(r.num_computed_tokens + n > longest for r, n in batch.items()) else []

@@ -61,7 +61,7 @@ class SchedulerSide(Side):
             manager, self._namespaces, self._eligibility, self._holds, lazy, self._events
         )
         self._retentions = Retentions(self._lookups, config.model_config.model)
-        self._skipped_by_drafter = functools.partial(drafts.skipped_requests, config)
+        self._longest_drafted = drafts.longest_drafted(config)
         self._undrafted, self._rewritten = Doubts(model.hash_tokens), Doubts(model.hash_tokens)
         self._stats = Recorder()
         self._tracked: dict[str, Tracked] = {}
@@ -165,7 +165,8 @@ class SchedulerSide(Side):
 
     def plan(self, output: Any) -> Jobs:
         self._check_other_members(output)
-        for request in self._skipped_by_drafter(output.num_scheduled_tokens, self._scheduler):
+        scheduled = output.num_scheduled_tokens
+        for request in drafts.skipped_requests(self._longest_drafted, scheduled, self._scheduler):
             self._undrafted.add(request, request.num_computed_tokens)
             if tracked := self._tracked.get(request.request_id):
                 tracked.store_no_further(request.num_computed_tokens)
@@ -177,7 +178,7 @@ class SchedulerSide(Side):
         loads, self._loads, self._admitted = self._loads, [], []
         self._admission.end_step()
         self._lookups.end_step()
-        wants_shards, idle = self._namespaces.ask_for_shards(), not output.num_scheduled_tokens
+        wants_shards, idle = self._namespaces.ask_for_shards(), not scheduled
         if self._events:
             self._events.ask(is_computing=not idle)
         return Jobs(stores, loads, self._namespaces.updates, wants_shards, idle)

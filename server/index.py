@@ -108,6 +108,10 @@ class Index:
             listener.published(entry)
         return True
 
+    def note_reserved(self, entries: list[Entry]) -> None:
+        for listener in self.listeners:
+            listener.reserved(entries)
+
     def use(self, entries: list[Entry], use: Use | None = None) -> None:
         for listener in self.listeners:
             listener.used(entries, use)

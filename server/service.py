@@ -190,8 +190,7 @@ class Service:
         grant = yield from self._grant(session, request)
         yield grant
         if (held := session.held.get(grant.lease)) and held.store:
-            for listener in self.cache.index.listeners:
-                listener.reserved(held.lease.entries)
+            self.cache.index.note_reserved(held.lease.entries)
 
     def _copy(self, number: int, copy: m.Copy) -> Task:
         session = self._active(number)

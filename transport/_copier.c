@@ -20,25 +20,45 @@ enum {
     SHARES_PER_OFFER = 4,
 };
 
-typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines);
+/* `next` is where the reading will go on. It is only a hint, and may point anywhere. */
+typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines, uintptr_t next);
 static copy_lines_fn stream_lines; /* NULL where the processor has no streaming stores */
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t lines) {
-    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES) {
-        __m256i low = _mm256_loadu_si256((const __m256i *)from);
-        __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
-        _mm256_stream_si256((__m256i *)to, low);
-        _mm256_stream_si256((__m256i *)to + 1, high);
+__attribute__((target("avx2"))) static inline void stream_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+}
+
+__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t lines,
+                                                        uintptr_t next) {
+    (void)next;
+    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES) stream_line(to, from);
+}
+
+/* For AMD: ask for the lines well ahead, and on into the next piece, which no prefetcher could
+ * guess. Lines that are asked for so also push less of the engine's data out of the cache. */
+__attribute__((target("avx2"))) static void stream_ahead(char *to, const char *from, size_t lines,
+                                                         uintptr_t next) {
+    enum { AHEAD_LINES = 96 };
+    for (; lines > AHEAD_LINES; lines--, to += LINE_BYTES, from += LINE_BYTES) {
+        _mm_prefetch(from + AHEAD_LINES * LINE_BYTES, _MM_HINT_NTA);
+        stream_line(to, from);
+    }
+    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES, next += LINE_BYTES) {
+        _mm_prefetch((const char *)next, _MM_HINT_NTA);
+        stream_line(to, from);
     }
 }
 
 /* Intel's prefetchers stop at each page's edge, so four pages are read side by side. Loading
  * all before storing any keeps loads from waiting on stores at the same offset in another page. */
 __attribute__((target("avx512f"))) static void stream_pages(char *to, const char *from,
-                                                            size_t lines) {
+                                                            size_t lines, uintptr_t next) {
     enum { PAGES = 4, PAGE_BYTES = 4096, ROW_LINES = 2, AHEAD_BYTES = 256 };
     enum { ROUND_BYTES = PAGES * PAGE_BYTES, ROUND_LINES = ROUND_BYTES / LINE_BYTES };
     for (; lines >= ROUND_LINES; lines -= ROUND_LINES, to += ROUND_BYTES, from += ROUND_BYTES) {
@@ -55,17 +75,19 @@ __attribute__((target("avx512f"))) static void stream_pages(char *to, const char
                 _mm512_stream_si512((__m512i *)(to + AT(i)), held[i]);
         }
     }
-    stream_avx2(to, from, lines);
+    stream_avx2(to, from, lines, next);
 }
 
-static void stream_sse2(char *to, const char *from, size_t lines) {
+static void stream_sse2(char *to, const char *from, size_t lines, uintptr_t next) {
+    (void)next;
     for (size_t i = 0; i < lines * (LINE_BYTES / sizeof(__m128i)); i++)
         _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
 }
 
 static copy_lines_fn choose_stream(void) {
     if (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return stream_pages;
-    return __builtin_cpu_supports("avx2") ? stream_avx2 : stream_sse2;
+    if (!__builtin_cpu_supports("avx2")) return stream_sse2;
+    return __builtin_cpu_is("amd") ? stream_ahead : stream_avx2;
 }
 
 /* Streaming stores are weakly ordered: without this, a commit could overtake them. */
@@ -75,13 +97,13 @@ static copy_lines_fn choose_stream(void) { return NULL; }
 static void fence(void) {}
 #endif
 
-static void copy_piece(char *to, const char *from, size_t size) {
+static void copy_piece(char *to, const char *from, size_t size, uintptr_t next) {
     if (stream_lines && size >= MIN_STREAM_BYTES) {
         size_t head = -(uintptr_t)to % LINE_BYTES;
         size_t lines = (size - head) / LINE_BYTES;
         size_t done = head + lines * LINE_BYTES;
         if (head) memcpy(to, from, head);
-        stream_lines(to + head, from + head, lines);
+        stream_lines(to + head, from + head, lines, next);
         to += done, from += done, size -= done;
     }
     if (size) memcpy(to, from, size);
@@ -145,9 +167,11 @@ static void work(struct job *job) {
                 continue;
             }
             int64_t end = piece_end < share_end ? piece_end : share_end;
+            int64_t from = sources[piece] + (at - piece_start);
+            int goes_on = end < share_end && piece + 1 < job->count; /* else for another thread */
             copy_piece((char *)(intptr_t)destinations[piece] + (at - piece_start),
-                       (const char *)(intptr_t)sources[piece] + (at - piece_start),
-                       (size_t)(end - at));
+                       (const char *)(intptr_t)from, (size_t)(end - at),
+                       (uintptr_t)(goes_on ? sources[piece + 1] : from));
             at = end;
         }
         if (++shares % SHARES_PER_OFFER == 0) offer_core();

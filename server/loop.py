@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import zmq
 
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 _HELLO_BYTES = 16
+_SNDMORE = int(zmq.SNDMORE)  # enums are slow
 _YOUNG_COLLECTIONS = 4  # between two of the middle generation
 # Of requests that wait for the loop. Any more wait in the socket.
 _BACKLOG = 16_384
@@ -53,12 +54,45 @@ def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) 
     future.add_done_callback(lambda done: post(functools.partial(finish, done)))
 
 
+class _Frame(NamedTuple):
+    peer: bytes
+    data: bytes
+    answered: set[int]  # by the deputy
+
+
+class _Replies:
+    """Those to one frame. They gather until its last request is served, and then go at once."""
+
+    def __init__(
+        self, frame: _Frame, epoch: int, send: Callable[[bytes, list[Reply]], None]
+    ) -> None:
+        self.is_gathering = True
+        self._peer, self._answered, self._epoch, self._send = (
+            frame.peer,
+            frame.answered,
+            epoch,
+            send,
+        )
+        self._gathered: list[Reply] = []
+
+    def add(self, request_id: int, answer: Answer) -> None:
+        if request_id not in self._answered and (request_id or isinstance(answer, Refusal)):
+            self._gathered.append(Reply(request_id, self._epoch, answer))
+        if not self.is_gathering:
+            self.flush()
+
+    def flush(self) -> None:
+        if replies := self._gathered:
+            self._gathered = []
+            self._send(self._peer, replies)
+
+
 class Loop:
     def __init__(self, address: Address, gid: int | None = None) -> None:
         self.listener = Listener(address, gid)
         self.address, self._socket = self.listener.address, self.listener.socket
         self._socket_lock = threading.RLock()  # shared with the deputy
-        self._requests: collections.deque[tuple[bytes, bytes, bool]] = collections.deque()
+        self._requests: collections.deque[_Frame] = collections.deque()
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake_lock = threading.Lock()
@@ -85,10 +119,10 @@ class Loop:
                 elif source is not self._socket:
                     self._keep_reserve()
                 elif not self._requests:
-                    self._requests.append((*self._receive(), False))
+                    self._requests.append(self._receive())
             with deputy:  # what comes meanwhile, or is posted, waits for the next turn
                 for _ in range(len(self._requests)):
-                    self._serve(key, handle, *self._requests.popleft())
+                    self._serve(key, handle, self._requests.popleft())
                 for _ in range(len(self._posted)):
                     _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
@@ -106,48 +140,50 @@ class Loop:
         if self.listener.keep_reserve():
             self.post(self._keep_reserve)
 
-    def _receive(self) -> tuple[bytes, bytes]:
-        peer, frame = self._socket.recv(), self._socket.recv(copy=False)
-        data = frame.bytes
-        while frame.more:
-            frame = self._socket.recv(copy=False)
-        return peer, data
+    def _receive(self) -> _Frame:
+        peer, part = self._socket.recv(), self._socket.recv(copy=False)
+        data = part.bytes
+        while part.more:
+            part = self._socket.recv(copy=False)
+        return _Frame(peer, data, set())
 
-    def _send(self, peer: bytes, reply: Reply) -> None:
-        data = wire.encode_reply(reply)
+    def _send(self, peer: bytes, replies: list[Reply]) -> None:
+        data = wire.encode_replies(replies)
         # A ROUTER never blocks: it drops what a departed or flooded peer cannot take.
         with self._socket_lock:
-            self._socket.send(peer, zmq.SNDMORE)
+            self._socket.send(peer, _SNDMORE)
             self._socket.send(data)
 
-    def _serve(self, key: Key, handle: Handler, peer: bytes, data: bytes, answered: bool) -> None:
-        request_id = 0
-
-        def respond(answer: Answer) -> None:
-            if not answered and (request_id or isinstance(answer, Refusal)):
-                self._send(peer, Reply(request_id, key.epoch, answer))
-
+    def _serve(self, key: Key, handle: Handler, frame: _Frame) -> None:
+        replies = _Replies(frame, key.epoch, self._send)
         try:
-            request = wire.decode_request(data)
-            request_id = request.id
-            if isinstance(body := _admit(request, key), Hello):
-                self.listener.check()
-            handle(request.session, body, respond)
+            requests = wire.decode_requests(frame.data)
         except Exception as error:
-            respond(refusal(error))
+            requests = []
+            replies.add(0, refusal(error))
+        for request in requests:
+            replies.is_gathering = request is not requests[-1]
+            try:
+                if isinstance(body := _admit(request, key), Hello):
+                    self.listener.check()
+                handle(request.session, body, functools.partial(replies.add, request.id))
+            except Exception as error:
+                replies.add(request.id, refusal(error))
+        replies.flush()
 
     def _stand_in(self, key: Key, glance: Glance) -> None:
         """The loop serves each request later all the same, so that it is counted, and in order."""
         _collect_young()
-        room_bytes = _BACKLOG_BYTES - sum(len(data) for _, data, _ in self._requests.copy())
+        room_bytes = _BACKLOG_BYTES - sum(len(frame.data) for frame in self._requests.copy())
         while room_bytes > 0 and len(self._requests) < _BACKLOG and self._socket.poll(0):
-            (peer, data), answer = self._receive(), None
+            frame = self._receive()
             with contextlib.suppress(Exception):  # the loop will refuse it
-                request = wire.decode_request(data)
-                if request.id and (answer := glance(request.session, _admit(request, key))):
-                    self._send(peer, Reply(request.id, key.epoch, answer))
-            self._requests.append((peer, data, answer is not None))
-            room_bytes -= len(data)
+                for request in wire.decode_requests(frame.data):
+                    if request.id and (answer := glance(request.session, _admit(request, key))):
+                        self._send(frame.peer, [Reply(request.id, key.epoch, answer)])
+                        frame.answered.add(request.id)
+            self._requests.append(frame)
+            room_bytes -= len(frame.data)
 
 
 def _collect_young() -> None:

@@ -23,7 +23,7 @@ from kvshm.server.tasks import Pause, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport import messages as m
-from kvshm.transport.connection import DMA_GRACE_S
+from kvshm.transport.connection import DMA_GRACE_S, WINDOW
 from kvshm.transport.lane import Job, Lane
 from kvshm.transport.plan import Direction, Wait
 from kvshm.transport.routes import ROUTES
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 1024
 MAX_LEASES = 1024  # for each session
-MAX_WAITING = 32  # copies, and farewells, for each session
+MAX_WAITING = 4 * WINDOW  # copies, and farewells, for each session
 
 State = enum.Enum("State", "OPENING ACTIVE DRAINING CLOSED")
 Use = enum.Enum("Use", "LENT COPYING COPIED")  # LENT: the client itself reads or writes it

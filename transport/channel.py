@@ -51,26 +51,34 @@ class Channel:
         """It tells only of replies that have come since the socket was last used."""
         return self._socket.fileno()
 
-    def send(self, body: Body, request_id: int | None = None) -> int:
-        request_id = next(self._ids) if request_id is None else request_id
+    def send(self, body: Body) -> int:
+        self.send_together([(body, request_id := next(self._ids))])
+        return request_id
+
+    def receive(self, timeout_s: float = 0) -> Reply | None:
+        """A reply to `send`, which always comes alone."""
+        if not timeout_s:
+            return next(iter(self.receive_together()), None)
+        if timeout_s != self._timeout_s:
+            self._socket.rcvtimeo, self._timeout_s = round(timeout_s * 1000), timeout_s
         try:
-            self._socket.send(wire.encode_request(request_id, *self._credentials, body), _NOBLOCK)
+            return wire.decode_replies(self._socket.recv())[0]
+        except zmq.Again:
+            return None
+
+    def send_together(self, requests: list[tuple[Body, int]]) -> None:
+        """A frame costs far more than a request in it: it wakes two threads on each side."""
+        try:
+            for frame in wire.encode_requests(requests, *self._credentials):
+                self._socket.send(frame, _NOBLOCK)
         except zmq.Again:
             raise Error("the server is not reading its requests; check that it runs") from None
-        return request_id
 
     def has_reply(self) -> bool:
         return bool(int(self._socket.get(_EVENTS)) & _POLLIN)
 
-    def receive(self, timeout_s: float = 0) -> Reply | None:
-        if not timeout_s:
-            return wire.decode_reply(self._socket.recv(_NOBLOCK)) if self.has_reply() else None
-        if timeout_s != self._timeout_s:
-            self._socket.rcvtimeo, self._timeout_s = round(timeout_s * 1000), timeout_s
-        try:
-            return wire.decode_reply(self._socket.recv())
-        except zmq.Again:
-            return None
+    def receive_together(self) -> list[Reply]:
+        return wire.decode_replies(self._socket.recv(_NOBLOCK)) if self.has_reply() else []
 
     def close(self) -> None:
         self._socket.close()

@@ -36,8 +36,9 @@ SILENCE_S = 3.0  # after which the connection ends
 DMA_GRACE_S = 2.0  # how long DMA is assumed to be able to outlive its process
 DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its size at the other
 SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
-WINDOW = 8  # transfers that are leased ahead, in each direction
+WINDOW = 16  # transfers that are leased ahead, in each direction
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
+_GATHER_BYTES = 64 << 20  # of copies, for which a request may wait to share its frame
 _ABANDONED_S = 0.5
 _FAREWELL_INTERVAL_S = 0.5
 _UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids
@@ -101,10 +102,12 @@ class Connection:
         self.heartbeat_interval_s: float | None = None  # once it has registered
         self.used = False  # since the last tick
         self.views: weakref.WeakSet[object] = weakref.WeakSet()
-        self.to_send: collections.deque[tuple[m.Body, int]] = collections.deque()
+        self.to_send: list[tuple[m.Body, int]] = []
         self.to_copy: collections.deque[Transfer] = collections.deque()
         self.in_flight: dict[Direction, list[Transfer]] = {d: [] for d in Direction}
         self._queued = {d: collections.deque[Transfer]() for d in Direction}
+        # Those that hold space by the time that the server reads the next request, and how much.
+        self._ahead: dict[Direction, dict[Transfer, int]] = {d: {} for d in Direction}
         self._pending: dict[int, Transfer | _Call] = {}
         self._ids = itertools.count(_FAREWELL + 1)
         self._now = self._heartbeat_at = self._farewell_at = self._patient_until = 0.0
@@ -132,6 +135,18 @@ class Connection:
     @property
     def awaits_farewell(self) -> bool:
         return self._now < self._patient_until and self._released_at == math.inf
+
+    def may_gather(self, direction: Direction) -> bool:
+        """Whether what there is to send can wait for the end of a small copy that is under way."""
+        gathered = len(self.to_send)  # a commit and a new request for each copy: half a window
+        if self.ended or self.copier is not Side.CLIENT or gathered >= WINDOW:
+            return False
+        following = next(iter(self._ahead[direction]), None)
+        return bool(
+            following
+            and following.phase is Phase.COPYING
+            and gathered * following.size_bytes < _GATHER_BYTES
+        )
 
     # What happens
 
@@ -167,6 +182,8 @@ class Connection:
             self.release(lease)
             return self._finish(transfer, transfer.outcome)
         transfer.phase, transfer.outcome = Phase.CLOSING, error or transfer.outcome
+        if self.copier is not Side.BOTH:  # else the server's part may still be running
+            self._ahead[transfer.direction].pop(transfer, None)
         self._send(
             m.Commit(lease) if is_store and not error else m.Release(lease, not error), transfer
         )
@@ -213,16 +230,18 @@ class Connection:
 
     def _fill_window(self, direction: Direction) -> None:
         queued, flying = self._queued[direction], self.in_flight[direction]
-        while queued and len(flying) < 2 * WINDOW and self.state is State.UP:
-            ahead = [each.size_bytes for each in flying if self._holds_space(each)]
-            is_large = sum(ahead, queued[0].size_bytes) > _WINDOW_SHARE * self.welcome.pool_bytes
-            if len(ahead) >= WINDOW or (ahead and is_large):
+        ahead, most_bytes = self._ahead[direction], _WINDOW_SHARE * self.welcome.pool_bytes
+        while queued and len(ahead) < WINDOW and len(flying) < 2 * WINDOW:
+            is_large = ahead and sum(ahead.values(), queued[0].size_bytes) > most_bytes
+            if is_large or self.state is not State.UP:
                 return
             flying.append(transfer := queued[0])  # first: an interrupt must not lose it
             queued.popleft()
             if not transfer.start():
                 flying.pop()
-            elif self.copier is Side.CLIENT:
+                continue
+            ahead[transfer] = transfer.size_bytes
+            if self.copier is Side.CLIENT:
                 self._send(transfer.request, transfer)
             else:
                 blocks = transfer.block_ids if self.copier is Side.SERVER else ()
@@ -269,6 +288,7 @@ class Connection:
         flying = self.in_flight[transfer.direction]
         transfer.start()
         transfer.phase, transfer.outcome = Phase.DONE, outcome
+        self._ahead[transfer.direction].pop(transfer, None)
         # A store that wrote nothing may have skipped what an earlier one has yet to commit.
         if transfer.direction is Direction.LOAD or isinstance(outcome, Error):
             flying.remove(transfer)
@@ -277,12 +297,6 @@ class Connection:
             oldest = flying.pop(0)
             oldest.resolve(oldest.outcome)
         self._fill_window(transfer.direction)
-
-    def _holds_space(self, transfer: Transfer) -> bool:
-        """By the time that the server reads the next request, which can so go with a commit."""
-        if transfer.phase is Phase.CLOSING:
-            return self.copier is Side.BOTH  # the server's part may still be running
-        return transfer.phase is not Phase.DONE
 
     def _is_at_risk(self, transfer: Transfer) -> bool:
         """Whether a copy may yet touch its blocks, however long the server has been stopped."""

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 
 RELEASE = "0.2.0"
-VERSION = 3  # of the protocol
+VERSION = 4  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20
+MAX_TOGETHER = 32  # requests in one frame
 MAX_CHUNKS = 1 << 18  # in one request: a million tokens at a chunk size of 4
 MAX_ENTRIES = 1 << 20  # in one request: its chunks times its groups
 MAX_CHUNK_TOKENS = 1 << 20

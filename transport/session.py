@@ -146,12 +146,9 @@ class Session:
             self.check()
             try:
                 event(*arguments)
-                self._send()
-                self._rouse_if(self._channel.has_reply())
-            except (
-                Exception
-            ) as error:  # the request may be out, so its future tells when it is over
-                self.end(error)
+                self._rouse_if(self._send() and self._channel.has_reply())
+            except Exception as error:
+                self.end(error)  # the request may be out, so its future tells when it is over
             except BaseException:
                 self.end(Error("a call was interrupted"))
                 raise
@@ -195,21 +192,23 @@ class Session:
         connection, heard = self.connection, False
         try:
             while True:
-                self._send()
-                if connection.to_copy:
+                while connection.to_copy:
                     self._copy(connection.to_copy.popleft())
-                elif reply := self._channel.receive():
-                    connection.on_reply(reply)
-                    heard = True
-                else:
+                self._send()
+                if not (replies := self._channel.receive_together()):
                     break
+                heard = True
+                for reply in replies:
+                    connection.on_reply(reply)
         except Exception as error:
             connection.end(connection.ended or bare(error))
         return heard
 
-    def _send(self) -> None:
-        while self.connection.to_send:
-            self._channel.send(*self.connection.to_send.popleft())
+    def _send(self) -> bool:
+        if requests := self.connection.to_send:
+            self.connection.to_send = []
+            self._channel.send_together(requests)
+        return bool(requests)
 
     def _copy(self, transfer: Transfer) -> None:
         assert self.route_end
@@ -223,8 +222,9 @@ class Session:
     def _copied(self, transfer: Transfer, error: Error | None) -> None:
         with self._lock:
             self.connection.on_copied(transfer, error)
-            self._pump()
-            self._rouse_if(self.ended)
+            if not self.connection.may_gather(transfer.direction):
+                self._pump()
+                self._rouse_if(self.ended)
 
     def _close(self) -> None:
         self._lanes, self.route_end = {}, None

@@ -58,9 +58,9 @@ def test_a_dead_workers_reservation_is_kept_while_its_dma_may_land(server, runs_
 
 
 def test_a_worker_says_that_it_runs_dma(server, monkeypatch):
-    sent, send = [], Channel.send
-    monkeypatch.setattr(Channel, "send", lambda *a: (sent.append(a[1]), send(*a))[1])
+    sent, send = [], Channel.send_together
+    monkeypatch.setattr(Channel, "send_together", lambda *a: (sent.extend(a[1]), send(*a)))
     for route in MAPPED, Route("mapped"):
         with route.client(server, route.kv()):
             pass
-    assert [body.runs_dma for body in sent if isinstance(body, Register)] == [True, False]
+    assert [body.runs_dma for body, _ in sent if isinstance(body, Register)] == [True, False]

@@ -20,11 +20,12 @@ def check(data):
     from kvshm.transport.plan import Pieces, Span
 
     with contextlib.suppress(Error):
-        body = wire.decode_body(wire.decode_request(data))
-        again = wire.decode_request(wire.encode_request(1, 1, b"", 1, body))
-        assert wire.decode_body(again) == body
+        bodies = list(map(wire.decode_body, wire.decode_requests(data)))
+        frames = wire.encode_requests([(body, 1) for body in bodies], 1, b"", 1)
+        again = [request for frame in frames for request in wire.decode_requests(frame)]
+        assert list(map(wire.decode_body, again)) == bodies
     with contextlib.suppress(Error):
-        msgspec.msgpack.encode(wire.decode_reply(data))
+        msgspec.msgpack.encode(wire.decode_replies(data))
     with contextlib.suppress(Error):
         file_bytes = segment.HEADER_BYTES + _POOL_BYTES
         assert segment.check_header(data, file_bytes, segment.Kind.POOL, _EPOCH) == _POOL_BYTES
@@ -47,8 +48,8 @@ def seeds():
     answers = [m.Welcome(256, "1"), m.Done(1), m.Reserved(1, [[0]], extents, 0), m.Refusal("no")]
     answers += [m.Found(1, 1, extents), m.Report({"a": [1, {"b": None}]})]
     return [
-        *(wire.encode_request(1, _EPOCH, bytes(32), 1, body) for body in requests),
-        *(wire.encode_reply(m.Reply(1, _EPOCH, answer)) for answer in answers),
+        *(next(wire.encode_requests([(body, 1)], _EPOCH, bytes(32), 1)) for body in requests),
+        *(wire.encode_replies([m.Reply(1, _EPOCH, answer)]) for answer in answers),
         _header(),
         extents,
     ]

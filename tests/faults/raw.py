@@ -27,16 +27,21 @@ class Raw(contextlib.ExitStack):
         self.socket.connect(server.url)
         self.last_id = 0
 
-    def frame(self, body):
-        self.last_id += 1
-        envelope = self.last_id, self.epoch, self.secret, self.session, body
-        return PREFIX + msgspec.msgpack.encode(envelope)
+    def send(self, *bodies):
+        """In one frame."""
+        requests = [
+            (number, self.epoch, self.secret, self.session, body)
+            for number, body in enumerate(bodies, self.last_id + 1)
+        ]
+        self.last_id += len(bodies)
+        self.socket.send(PREFIX + msgspec.msgpack.encode(requests))
 
-    def send(self, body):
-        self.socket.send(self.frame(body))
+    def receive_together(self):
+        return wire.decode_replies(self.socket.recv())
 
     def receive(self):
-        return wire.decode_reply(self.socket.recv())
+        (reply,) = self.receive_together()
+        return reply
 
     def ask(self, body):
         self.send(body)

@@ -29,7 +29,7 @@ def test_without_the_secret_every_request_but_hello_is_refused(server, secret):
         before, right, peer.secret = server.status(), peer.secret, secret
         for body in GUARDED:
             assert "secret" in peer.refusal(body)
-        assert right not in wire.encode_reply(m.Reply(0, 0, peer.ask(m.Hello())))
+        assert right not in wire.encode_replies([m.Reply(0, 0, peer.ask(m.Hello()))])
         assert server.status() == before and before["chunks"] == 1
 
 

@@ -81,7 +81,7 @@ frames = st.one_of(damaged(), st.binary().map(raw.PREFIX.__add__), st.binary())
 @patient
 @given(bodies)
 def test_a_request_decodes_to_itself(body):
-    request = wire.decode_request(wire.encode_request(1, 2, b"3", 4, body))
+    (request,) = wire.decode_requests(*wire.encode_requests([(body, 1)], 2, b"3", 4))
     assert (request.id, request.epoch, request.secret, request.session) == (1, 2, b"3", 4)
     assert wire.decode_body(request) == body
 
@@ -104,7 +104,7 @@ def test_any_bytes_are_read_soundly_or_refused(data):
 )
 def test_a_body_that_would_exhaust_the_decoder_is_refused(body):
     with pytest.raises(kvshm.Error, match="malformed"):
-        wire.decode_body(wire.decode_request(raw.PREFIX + b"\x95\x01\x01\xc4\x00\x01" + body))
+        wire.decode_body(*wire.decode_requests(raw.PREFIX + b"\x91\x95\x01\x01\xc4\x00\x01" + body))
 
 
 def test_a_server_answers_any_frame_once(server):

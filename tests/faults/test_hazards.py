@@ -159,7 +159,7 @@ def test_a_socket_error_does_not_free_blocks_that_the_server_may_write(server, h
         load = own.client.retrieve(tokens(1), BLOCKS)
         wait_until(lambda: hung.queued_copies)
         with monkeypatch.context() as patch:
-            patch.setattr(Channel, "receive", fail)
+            patch.setattr(Channel, "receive_together", fail)
             time.sleep(0.3)
         with pytest.raises(TimeoutError):
             load.exception(0.5)

@@ -64,7 +64,7 @@ def test_each_size_is_accepted_at_its_limit_and_refused_past_it(peer):
 def test_an_oversized_message_is_not_sent_and_would_only_cost_its_connection(peer):
     body = m.Copy(raw.store(1), [bytes(m.MAX_MESSAGE_BYTES)])
     with pytest.raises(kvshm.Error, match="over the limit"):
-        wire.encode_request(1, 1, b"", 1, body)
+        next(wire.encode_requests([(body, 1)], 1, b"", 1))
     with peer.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
         monitor.rcvtimeo = WAIT_S * 1000
         peer.send(body)

@@ -105,17 +105,17 @@ def watch_server():
 
 
 def watch_client():
-    send, on_reply, subjects = Channel.send, Connection.on_reply, {}
+    send, on_reply, subjects = Channel.send_together, Connection.on_reply, {}
 
-    def sending(channel, body, *arguments):
-        subjects[request_id := send(channel, body, *arguments)] = _subject(body)
-        return request_id
+    def sending(channel, requests):
+        send(channel, requests)
+        subjects.update((request_id, _subject(body)) for body, request_id in requests)
 
     def hearing(connection, reply):
         _spring("heard", subjects.pop(reply.id, None))
         on_reply(connection, reply)
 
-    Channel.send, Connection.on_reply = sending, hearing
+    Channel.send_together, Connection.on_reply = sending, hearing
     _watch_copies()
 
 

@@ -300,17 +300,18 @@ class Session(session.Session):
             self._turn(0)
         return True
 
-    def send(self, body, request_id):
-        if not isinstance(body, m.Heartbeat):
-            self._requests.append((body, request_id))
-        elif self.server.answers:  # at once, or the seed's delays would pass for a stall
-            self.server.handle(self.id, body, request_id, self._arrived.append)
+    def send_together(self, requests):
+        for body, request_id in requests:
+            if not isinstance(body, m.Heartbeat):
+                self._requests.append((body, request_id))
+            elif self.server.answers:  # at once, or the seed's delays would pass for a stall
+                self.server.handle(self.id, body, request_id, self._arrived.append)
 
     def has_reply(self):
         return bool(self._arrived)
 
-    def receive(self):
-        return self._arrived.popleft() if self._arrived else None
+    def receive_together(self):
+        return [self._arrived.popleft() for _ in range(len(self._arrived))]
 
     def _rouse_if(self, reason):
         pass

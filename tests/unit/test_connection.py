@@ -19,6 +19,7 @@ from kvshm.transport.connection import (
     State,
     Transfer,
 )
+from kvshm.transport.plan import Direction
 
 EPOCH, MIB = 7, 1 << 20
 NAMESPACE = m.Namespace(b"", 16, (m.Group(1, 0, (MIB,)),))
@@ -90,6 +91,30 @@ def test_a_load_does_not_wait_for_its_release_and_a_commit_holds_up_no_copy():
     assert (load.result(0), first.done()) == (16, False)
     rig.answer(1, m.Done(1))
     assert (first.result(0), second.done()) == (16, False)
+
+
+@pytest.mark.parametrize(
+    ("transfers", "chunks", "copies_to_a_frame"),
+    [(1, 1, 1), (3, 1, 3), (4 * WINDOW, 1, WINDOW // 2), (3, 64, 1)],
+)
+def test_commits_gather_only_behind_a_few_small_copies(transfers, chunks, copies_to_a_frame):
+    rig = Rig()
+    for _ in range(transfers):
+        rig.store(chunks)
+    for position, _ in enumerate(rig.sent()):
+        rig.answer(position, RESERVED)
+    rig.copy()
+    while rig.may_gather(Direction.STORE):
+        rig.copy()
+    assert rig.sent().count(m.Commit) == copies_to_a_frame
+
+
+def test_a_commit_does_not_wait_for_a_transfer_that_has_no_grant():
+    rig = Rig()
+    rig.store(), rig.store(), rig.sent()
+    rig.answer(0, RESERVED)
+    rig.copy()
+    assert not rig.may_gather(Direction.STORE)
 
 
 def test_where_the_server_copies_a_load_is_one_request_and_a_store_two():

@@ -38,7 +38,7 @@ DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its 
 SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
 WINDOW = 16  # transfers that are leased ahead, in each direction
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
-_GATHER_BYTES = 64 << 20  # of copies, for which a request may wait to share its frame
+_GATHER_BYTES = 256 << 20  # over the next copy's size: how many requests may wait for its end
 _ABANDONED_S = 0.5
 _FAREWELL_INTERVAL_S = 0.5
 _UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids
@@ -138,15 +138,12 @@ class Connection:
 
     def may_gather(self, direction: Direction) -> bool:
         """Whether what there is to send can wait for the end of a small copy that is under way."""
-        gathered = len(self.to_send)  # a commit and a new request for each copy: half a window
-        if self.ended or self.copier is not Side.CLIENT or gathered >= WINDOW:
+        gathered, ahead = len(self.to_send), self._ahead[direction]
+        # Each copy adds a commit and a new request, so half of the window is left to run meanwhile.
+        if self.ended or self.copier is not Side.CLIENT or gathered >= len(ahead):
             return False
-        following = next(iter(self._ahead[direction]), None)
-        return bool(
-            following
-            and following.phase is Phase.COPYING
-            and gathered * following.size_bytes < _GATHER_BYTES
-        )
+        following = next(iter(ahead))
+        return following.phase is Phase.COPYING and gathered * following.size_bytes < _GATHER_BYTES
 
     # What happens
 

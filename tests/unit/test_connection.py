@@ -94,11 +94,19 @@ def test_a_load_does_not_wait_for_its_release_and_a_commit_holds_up_no_copy():
 
 
 @pytest.mark.parametrize(
-    ("transfers", "chunks", "copies_to_a_frame"),
-    [(1, 1, 1), (3, 1, 3), (4 * WINDOW, 1, WINDOW // 2), (3, 64, 1)],
+    ("transfers", "chunks", "pool_mib", "copies_to_a_frame"),
+    [
+        (1, 1, 1 << 20, 1),
+        (6, 1, 1 << 20, 3),
+        (64, 1, 1 << 20, WINDOW // 2),
+        (64, 1, 32, 2),
+        (64, 256, 1 << 20, 1),
+    ],
 )
-def test_commits_gather_only_behind_a_few_small_copies(transfers, chunks, copies_to_a_frame):
-    rig = Rig()
+def test_commits_gather_only_behind_a_few_small_copies(
+    transfers, chunks, pool_mib, copies_to_a_frame
+):
+    rig = Rig(pool_bytes=pool_mib * MIB)
     for _ in range(transfers):
         rig.store(chunks)
     for position, _ in enumerate(rig.sent()):

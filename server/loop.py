@@ -23,6 +23,7 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport import wire
 from kvshm.transport.address import Address
+from kvshm.transport.channel import has_frame
 from kvshm.transport.messages import Answer, Body, Hello, Refusal, Reply, Request
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,8 @@ TICK_S = 0.1
 _HELLO_BYTES = 16
 _SNDMORE = int(zmq.SNDMORE)  # enums are slow
 _YOUNG_COLLECTIONS = 4  # between two of the middle generation
-# Of requests that wait for the loop. Any more wait in the socket.
-_BACKLOG = 16_384
+# Of frames that wait for the loop. Any more wait in the socket, where clients take turns.
+_BACKLOG, _SHORT_BACKLOG = 16_384, 16
 _BACKLOG_BYTES = 64 << 20
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ class Loop:
         self.listener = Listener(address, gid)
         self.address, self._socket = self.listener.address, self.listener.socket
         self._socket_lock = threading.RLock()  # shared with the deputy
-        self._requests: collections.deque[_Frame] = collections.deque()
+        self._frames: collections.deque[_Frame] = collections.deque()
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake_lock = threading.Lock()
@@ -113,16 +114,16 @@ class Loop:
         self._keep_reserve()
         next_tick = 0.0
         while True:
-            for source, _ in poller.poll(0 if self._requests else round(TICK_S * 1000)):
+            for source, _ in poller.poll(0 if self._frames else round(TICK_S * 1000)):
                 if source == self._wake:
                     os.eventfd_read(self._wake)
                 elif source is not self._socket:
                     self._keep_reserve()
-                elif not self._requests:
-                    self._requests.append(self._receive())
+                elif not self._frames:
+                    self._frames.append(self._receive())
             with deputy:  # what comes meanwhile, or is posted, waits for the next turn
-                for _ in range(len(self._requests)):
-                    self._serve(key, handle, self._requests.popleft())
+                for _ in range(len(self._frames)):
+                    self._serve(key, handle, glance, self._frames.popleft())
                 for _ in range(len(self._posted)):
                     _run_posted(self._posted.popleft())
             if (now := time.monotonic()) >= next_tick:
@@ -154,7 +155,7 @@ class Loop:
             self._socket.send(peer, _SNDMORE)
             self._socket.send(data)
 
-    def _serve(self, key: Key, handle: Handler, frame: _Frame) -> None:
+    def _serve(self, key: Key, handle: Handler, glance: Glance, frame: _Frame) -> None:
         replies = _Replies(frame, key.epoch, self._send)
         try:
             requests = wire.decode_requests(frame.data)
@@ -169,21 +170,32 @@ class Loop:
                 handle(request.session, body, functools.partial(replies.add, request.id))
             except Exception as error:
                 replies.add(request.id, refusal(error))
+            if replies.is_gathering:  # a lookup should not wait for the rest of the frame
+                with self._socket_lock:
+                    self._look_ahead(key, glance, _SHORT_BACKLOG)
         replies.flush()
 
     def _stand_in(self, key: Key, glance: Glance) -> None:
-        """The loop serves each request later all the same, so that it is counted, and in order."""
         _collect_young()
-        room_bytes = _BACKLOG_BYTES - sum(len(frame.data) for frame in self._requests.copy())
-        while room_bytes > 0 and len(self._requests) < _BACKLOG and self._socket.poll(0):
+        self._look_ahead(key, glance, _BACKLOG)
+
+    def _look_ahead(self, key: Key, glance: Glance, most_frames: int) -> None:
+        """The loop serves each request later all the same, so that it is counted, and in order."""
+        if not self._may_take(most_frames):
+            return
+        room_bytes = _BACKLOG_BYTES - sum(len(frame.data) for frame in self._frames.copy())
+        while room_bytes > 0 and self._may_take(most_frames):
             frame = self._receive()
             with contextlib.suppress(Exception):  # the loop will refuse it
                 for request in wire.decode_requests(frame.data):
                     if request.id and (answer := glance(request.session, _admit(request, key))):
                         self._send(frame.peer, [Reply(request.id, key.epoch, answer)])
                         frame.answered.add(request.id)
-            self._requests.append(frame)
+            self._frames.append(frame)
             room_bytes -= len(frame.data)
+
+    def _may_take(self, most_frames: int) -> bool:
+        return len(self._frames) < most_frames and has_frame(self._socket)
 
 
 def _collect_young() -> None:

@@ -75,13 +75,17 @@ class Channel:
             raise Error("the server is not reading its requests; check that it runs") from None
 
     def has_reply(self) -> bool:
-        return bool(int(self._socket.get(_EVENTS)) & _POLLIN)
+        return has_frame(self._socket)
 
     def receive_together(self) -> list[Reply]:
         return wire.decode_replies(self._socket.recv(_NOBLOCK)) if self.has_reply() else []
 
     def close(self) -> None:
         self._socket.close()
+
+
+def has_frame(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(int(socket.get(_EVENTS)) & _POLLIN)
 
 
 def greet(address: Address) -> tuple[Address, int, Welcome]:

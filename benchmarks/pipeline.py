@@ -36,6 +36,7 @@ QUEUES = {
     "32 MiB alone": (32, 1, 256, 0.75),
     "256 MiB alone": (256, 1, 256, 0.95),
 }
+ROUNDS = 30  # a lone transfer varies by a third; even, so that each release goes first as often
 PACE_BYTES_PER_S = 50e9
 WAYS = "store", "load"
 
@@ -153,7 +154,7 @@ def main():
     parser.add_argument("--released", metavar="PYTHON", help="with another release installed")
     parser.add_argument("--quick", action="store_true", help="small sizes: a check, not a result")
     options = parser.parse_args()
-    rounds = 1 if options.quick else 9
+    rounds = 1 if options.quick else ROUNDS
     pythons = {NOW: sys.executable} | ({RELEASED: options.released} if options.released else {})
     with contextlib.ExitStack() as stack:
         releases = {label: stack.enter_context(Release(path)) for label, path in pythons.items()}

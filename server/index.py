@@ -157,8 +157,9 @@ class Index:
         Anything may happen between two steps, and an entry that is added then may stay.
         """
         for part in filter(None, self.entries.parts):
-            for top in list(part.values()):
-                entry = top
+            tops = list(part.values())
+            while tops:  # if kept to the end, they pin the heap, which is then unmapped in one step
+                entry = top = tops.pop()
                 while top.key and top.key.startswith(prefixes):
                     entry = entry if entry.key else top
                     while entry.first_child:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -273,6 +274,14 @@ def test_a_sweep_drops_one_entry_at_a_step_and_only_those_of_its_prefixes():
         counts.append(len(cache.index.entries))
         assert counts[-2] - counts[-1] == whole
     assert (counts[-1], lookup(cache, "abcd"), lookup(cache, "ab", HYBRID)) == (others, 0, 2)
+
+
+def test_a_sweep_gives_memory_back_as_it_goes():
+    cache, chunks = cache_of(1000), list(range(1000))
+    keys = b"".join(chunk.to_bytes(16, "little") for chunk in chunks)  # all in one part
+    cache.commit(cache.reserve(Store(FULL, keys, [chunks], 4 * len(chunks)), 0)[0])
+    blocks = [sys.getallocatedblocks() for _ in itertools.chain(cache.index.sweep((b"",)), [0])]
+    assert max(before - after for before, after in itertools.pairwise(blocks)) < 100
 
 
 @pytest.mark.parametrize("policy", ["LRU", "adaptive"])

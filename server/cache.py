@@ -197,10 +197,6 @@ class Cache:
         self.index.unlease(entry)
         return published
 
-    def clear(self) -> int:
-        """All at once. The server takes `Index.sweep` in steps instead."""
-        return sum(self.index.sweep((b"",)))
-
     def table(self, namespace: Namespace, keys: bytes) -> Table:
         """The entries of a prefix. To look at them is no use of them."""
         if len(keys) % KEY_BYTES:

@@ -79,9 +79,9 @@ class Records:
         damaged = [place for place in damaged if place not in later]
         return records, damaged
 
-    def write(self, record: bytes, stamp: int = 0) -> int:
+    def write(self, record: bytes) -> int:
         """Return its place, or raise OSError if there is no room for it."""
-        place, seal = self.draft(record, stamp)
+        place, seal = self.draft(record, stamp=0)
         self.words[place] = seal
         return place
 

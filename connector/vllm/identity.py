@@ -48,10 +48,6 @@ class Identity(NamedTuple):
     why_private: str
 
 
-def engine_identity(config: Any) -> bytes:
-    return identify(config).digest
-
-
 def identify(config: Any) -> Identity:
     try:
         why_private = _warn_of_random_seed(config)

@@ -16,6 +16,7 @@ from kvshm.server.l2.directory import Directory
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import HEADER_BYTES, name_of
 from kvshm.transport.messages import Group, Namespace, Store
+from tests.support import caches
 
 POOL_BYTES = 1 << 20
 ATTENTION = Group(1, 0, (64,))
@@ -83,7 +84,7 @@ class Rig:
         def answer(keys, gained):
             found[keys] = self.cache.lookup(namespace, keys)
 
-        self.cache.clear()
+        caches.clear(self.cache)
         for keys in prompts:
             self.reader.fetch(namespace, keys, functools.partial(answer, keys))
         while self._posted:

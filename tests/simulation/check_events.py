@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import caches
+
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 import msgspec
@@ -94,7 +96,7 @@ def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
         "restart": host.start,
         "stall": host.stall,
         "reset": lambda: engine.scheduler.reset_connector_cache(),
-    }.get(loss, host.cache.clear)()
+    }.get(loss, lambda: caches.clear(host.cache))()
     for _ in range(10):
         host.pass_time(0.1)
     step_once(engine)

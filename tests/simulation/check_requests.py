@@ -29,6 +29,7 @@ from tests.simulation.serving import (
     several_groups,
     start,
 )
+from tests.support import caches
 
 
 def test_this_is_the_release_that_was_asked_for():
@@ -102,7 +103,7 @@ def test_a_resumed_request_stores_its_output_only_if_that_is_asked_for(
     request = engine.add("a", PROMPT, 32)
     run(engine, lambda: request.num_tokens > 58)
     assert engine.core.reset_prefix_cache(True, True)  # so that it offers everything again
-    host.cache.clear()
+    caches.clear(host.cache)
     run(engine)
     assert (request.num_preemptions, cached_tokens(host)) == (1, stored)
     answer = [FIRST_OUTPUT_TOKEN + position for position in range(35, 67)]

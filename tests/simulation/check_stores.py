@@ -17,6 +17,7 @@ from tests.simulation.serving import (
     several_groups,
     start,
 )
+from tests.support import caches
 
 LONG = list(range(1, 84))
 FAMILIES = pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_a_fault_in_the_middle_of_a_prompt_does_not_forfeit_the_rest(host, layer
     request = engine.add("a", LONG)
     run(engine, lambda: request.num_computed_tokens >= 16)
     if fault == "clear":
-        host.cache.clear()
+        caches.clear(host.cache)
     elif fault == "stall":
         host.stall()
     else:
@@ -84,7 +85,7 @@ def test_a_store_that_always_fails_is_offered_only_a_few_times(host):
 def test_a_prompt_that_vllm_holds_to_a_chunks_edge_returns_to_the_cache(host, layers):
     engine = start(host, layers, prefix_caching=True)
     serve(engine)
-    host.cache.clear()
+    caches.clear(host.cache)
     assert serve(engine) == 0
     assert hit_in_a_fresh_engine(host, layers, PROMPT) == 32
 
@@ -98,7 +99,7 @@ def test_a_local_hit_whose_window_vllm_has_lost_writes_nothing(host):
     request = engine.add("a", prompt)
     (kept,) = engine.pool.get_cached_block(request.block_hashes[8], [1])
     engine.pool.evict_blocks(set(window_blocks) - {kept.block_id})
-    host.cache.clear()
+    caches.clear(host.cache)
     engine.jobs.clear()
     run(engine)
     assert request.is_finished() and len(engine.jobs) <= 3
@@ -111,7 +112,7 @@ def test_a_local_hit_whose_window_starts_within_a_chunk_writes_nothing(host):
     layers = [FULL, Layer("sliding", window=13)]
     engine = start(host, layers, prefix_caching=True, sections=keeps_little)
     serve(engine)
-    host.cache.clear()
+    caches.clear(host.cache)
     serve(engine)
     assert not stores(engine)
 

@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, Traffic
 from kvshm.server.eviction import history
 from kvshm.server.index import Listener
 from kvshm.transport.messages import Retrieve, Store
+from tests.support import caches
 from tests.unit.test_cache import FULL, HYBRID, SHARDED, cache_of, lookup, store, texts
 
 UNITS = {FULL: 1, SHARDED: 3, HYBRID: 5}  # of a chunk
@@ -119,7 +120,7 @@ def test_it_acts_as_lru_once_its_lessons_fail_and_tries_again_later():
 def test_a_clear_is_not_taken_for_a_failure():
     cache, prompts = cache_of(2000, "adaptive"), Traffic().loop(300)
     hit_rate(cache, prompts)
-    cache.clear()
+    caches.clear(cache)
     assert hit_rate(cache, prompts) == 0.5 and not cache.index.policy.score.is_behind
 
 

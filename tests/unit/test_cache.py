@@ -15,6 +15,7 @@ from kvshm.server.index import Listener
 from kvshm.server.keys import key_prefixes
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.transport.messages import Group, Namespace, Retrieve, Store
+from tests.support import caches
 
 UNIT = 64
 FULL = Namespace(b"full", 4, (Group(1, 0, (UNIT,)),))
@@ -115,7 +116,7 @@ def test_listeners_hear_of_each_publication_use_and_removal():
         store(cache, "ab", SHARDED, rank)
     lookup(cache, "ab", SHARDED)
     store(cache, "x", SHARDED)
-    cache.clear()
+    caches.clear(cache)
     assert " ".join(heard) == "STORE:ba STORE:ba +a +b LOOKUP:ba -b STORE:x -a -x"
 
 
@@ -232,7 +233,7 @@ class Overlapping(RuleBasedStateMachine):
 
     @rule()
     def clear(self):
-        self.cache.clear()
+        caches.clear(self.cache)
 
     @invariant()
     def loads_read_what_was_stored_and_every_byte_has_one_owner(self):
@@ -295,5 +296,5 @@ def test_a_sweep_ends_and_misses_nothing_while_stores_and_evictions_go_on(policy
         if whole and (text := next(texts, "")):
             store(cache, text)
     assert not any(entry.key for entry in old)
-    cache.clear()
+    caches.clear(cache)
     assert cache.index.arena.free_bytes == 12 * UNIT

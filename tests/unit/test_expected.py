@@ -5,6 +5,7 @@ import pytest
 from kvshm.server.cache import Cache
 from kvshm.server.expected import EXPECTED_S, Expected
 from kvshm.transport.messages import KEY_BYTES, Group, Lookup, Namespace, Store
+from tests.support import caches
 
 NAMESPACE = Namespace(b"two ranks", 4, (Group(1, 0, (64, 64)),))
 KEYS = b"".join(number.to_bytes(KEY_BYTES) for number in range(3))
@@ -71,6 +72,6 @@ def test_what_was_stored_and_then_lost_is_not_waited_for():
     rig.store(0)
     rig.store(1)
     rig.expected.announce(STORE)
-    rig.cache.clear()
+    caches.clear(rig.cache)
     rig.look_up()
     assert rig.answers == [0]

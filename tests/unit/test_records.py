@@ -33,7 +33,9 @@ class File:
 
 def test_the_header_and_the_cells():
     file, long = File(), bytes(range(150))
-    assert [file.records.write(b"abc", 7), file.records.write(long)] == [512, 528]
+    place, seal = file.records.draft(b"abc", stamp=7)
+    file.records.words[place] = seal
+    assert [place, file.records.write(long)] == [512, 528]
     header = bytes.fromhex(
         "6b7673686d000000 01000000 04000000 8877665544332211 0000000200000000 0010010000000000"
     )

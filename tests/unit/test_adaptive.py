@@ -181,9 +181,13 @@ def test_the_historys_memory_is_bounded_and_needs_no_collector(monkeypatch, chun
     try:
         for number in range(1500 if chunks == 1 else 200):
             like_the_library(cache, list(range(number * chunks, (number + 1) * chunks)))
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()  # which now frees no cycle, but empties Python's lists of spare objects
         held = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
+        gc.set_debug(0)
+        gc.garbage.clear()
         gc.enable()
     held = held.filter_traces([tracemalloc.Filter(False, "*/odds.py")])  # of a fixed size
     assert 100_000 < sum(trace.size for trace in held.traces) < 250_000

@@ -1,5 +1,6 @@
 """The index and its leases, without sockets."""
 
+import gc
 import hashlib
 import itertools
 import sys
@@ -281,6 +282,7 @@ def test_a_sweep_gives_memory_back_as_it_goes():
     cache, chunks = cache_of(1000), list(range(1000))
     keys = b"".join(chunk.to_bytes(16, "little") for chunk in chunks)  # all in one part
     cache.commit(cache.reserve(Store(FULL, keys, [chunks], 4 * len(chunks)), 0)[0])
+    gc.collect()  # or what other tests left could go in the middle
     blocks = [sys.getallocatedblocks() for _ in itertools.chain(cache.index.sweep((b"",)), [0])]
     assert max(before - after for before, after in itertools.pairwise(blocks)) < 100
 

@@ -1,5 +1,6 @@
 """Whether a hit may load now. A load holds blocks while it waits, and vLLM cannot preempt it."""
 
+import functools
 from typing import Any
 
 from kvshm.connector.vllm.holds import Holds
@@ -16,41 +17,27 @@ class Admission:
         self.streams: dict[str, Any] = {}
         self._model, self._holds = model, holds
         self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
-        self._has_queue = False  # a hit of this step waits for room
-        # These two are found out once a step, if at all.
-        self._is_stuck: bool | None = None
-        self._has_loaded: bool | None = None
+        self._step = _Step(self.parked, self.streams, holds)
 
     def grant(self, tokens: int) -> int | None:
         """All of a hit's tokens, none of them, or None for it to wait."""
         if self.streams or self._holds.late_loads:  # the next load would queue behind a late one
             return 0
         # Once a hit waits for room, later ones wait behind it, or small ones could starve it.
-        if not self._has_queue and self._has_room(tokens):
+        if not self._step.has_queue and self._has_room(tokens):
             return tokens
-        if self._is_stuck is None:
-            self._is_stuck = self._holds.has_orphaned(Direction.LOAD)
-        self._has_queue = not self._is_stuck
-        return None if self._has_queue else 0
+        self._step.has_queue = not self._step.is_stuck
+        return None if self._step.has_queue else 0
 
     def must_give_way(self, request_id: str, is_engine_idle: bool) -> bool:
         """vLLM stops at the first request that gets no blocks, even if one behind it has them."""
-        if is_engine_idle and request_id not in self.streams and self._has_ready_stream():
+        is_stream = request_id in self.streams
+        if is_engine_idle and not is_stream and self._step.has_ready_stream:
             return True
-        if not self.parked:
-            return False
-        if self._has_loaded is None:
-            loaded = (each for each in self.parked.values() if each.state is State.LOADED)
-            self._has_loaded = any(each.request.num_computed_tokens for each in loaded)
-        return request_id in self.streams or (is_engine_idle and self._has_loaded)
+        return bool(self.parked) and (is_stream or (is_engine_idle and self._step.has_loaded))
 
     def end_step(self) -> None:
-        self._has_queue, self._is_stuck, self._has_loaded = False, None, None
-
-    def _has_ready_stream(self) -> bool:
-        """It holds blocks, and a request that has waited for a lookup may be ahead of it."""
-        streams = self.streams.values()
-        return any(each.num_computed_tokens and each.status.name == "WAITING" for each in streams)
+        self._step = _Step(self.parked, self.streams, self._holds)
 
     def _has_room(self, tokens: int) -> bool:
         """Should the server stall, the held destinations must leave room to recompute a request.
@@ -59,3 +46,26 @@ class Admission:
         """
         held = self._holds.load_blocks
         return not held or held + self._model.hit_blocks(tokens) <= self._budget_blocks
+
+
+class _Step:
+    """What is found out once a step, if at all: vLLM may ask about every waiting request."""
+
+    def __init__(self, parked: dict[str, Tracked], streams: dict[str, Any], holds: Holds) -> None:
+        self.has_queue = False  # a hit waits for room
+        self._parked, self._streams, self._holds = parked, streams, holds
+
+    @functools.cached_property
+    def is_stuck(self) -> bool:
+        return self._holds.has_orphaned(Direction.LOAD)
+
+    @functools.cached_property
+    def has_loaded(self) -> bool:
+        loaded = (each for each in self._parked.values() if each.state is State.LOADED)
+        return any(each.request.num_computed_tokens for each in loaded)
+
+    @functools.cached_property
+    def has_ready_stream(self) -> bool:
+        """It holds blocks, and a request that has waited for a lookup may be ahead of it."""
+        streams = self._streams.values()
+        return any(each.num_computed_tokens and each.status.name == "WAITING" for each in streams)

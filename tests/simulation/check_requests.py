@@ -125,6 +125,19 @@ def test_a_request_that_waited_for_its_lookup_lets_a_stream_with_blocks_go_first
     run(engine, long.is_finished)
 
 
+def test_an_idle_step_looks_at_a_stream_once_however_many_requests_wait(host):
+    engine = start(host)
+    serve(engine)
+    stream = engine.add("stream", PROMPT, resumable=True)
+    run(engine, lambda: stream.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+    host.lookup_delays_s = [0.1]
+    waiting = [engine.add(f"waiting {number}", [9] * 20) for number in range(8)]
+    status = mock.PropertyMock(return_value=stream.status.name)
+    with mock.patch.object(RequestStatus, "name", status, create=True):
+        engine.step()
+    assert (status.call_count, [each.num_computed_tokens for each in waiting]) == (1, 8 * [0])
+
+
 def test_what_a_stream_has_rewritten_is_not_stored_from_vllms_own_cache(host, monkeypatch):
     engine = start(host, prefix_caching=True)
     stream = engine.add("stream", PROMPT[:15], resumable=True)

@@ -176,6 +176,7 @@ def test_the_history_knows_what_lru_would_hit(capacity, operations):
 def test_the_historys_memory_is_bounded_and_needs_no_collector(monkeypatch, chunks):
     monkeypatch.setattr(history, "BASE_BYTES", 200_000)
     cache = cache_of(10, "adaptive")
+    gc.collect()  # or the list of what other tests left would be counted below
     gc.disable()
     tracemalloc.start()
     try:

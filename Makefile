@@ -35,7 +35,7 @@ bench: .venv/.vllm .venv/.extras .venv/.plots .venv-lmcache/.done
 	$(BIN)/python -m benchmarks $(if $(TRACE),--trace $(TRACE))
 	$(BIN)/python -m benchmarks.report --plots build/plots >build/benchmarks.md
 
-.venv/.base: pyproject.toml setup.py transport/_copier.c transport/_planner.c
+.venv/.base: pyproject.toml setup.py transport/copy/_copier.c transport/copy/_planner.c
 	scripts/install.sh base .venv && touch $@
 
 .venv/.vllm: | .venv/.base
@@ -50,5 +50,5 @@ bench: .venv/.vllm .venv/.extras .venv/.plots .venv-lmcache/.done
 .venv-lmcache/.done: scripts/install-lmcache.sh | .venv/.vllm
 	scripts/install-lmcache.sh && touch $@
 
-.venv-gpu/.vllm: pyproject.toml setup.py transport/_copier.c transport/_planner.c
+.venv-gpu/.vllm: pyproject.toml setup.py transport/copy/_copier.c transport/copy/_planner.c
 	scripts/install.sh vllm-gpu .venv-gpu && touch $@

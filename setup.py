@@ -5,8 +5,8 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            f"kvshm.transport.{name}",
-            [f"transport/{name}.c"],
+            f"kvshm.transport.copy.{name}",
+            [f"transport/copy/{name}.c"],
             extra_compile_args=["-O3", "-pthread"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

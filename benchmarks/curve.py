@@ -14,8 +14,8 @@ import kvshm
 from benchmarks import trace
 from benchmarks.support import parts
 from benchmarks.support.servers import KVShmServer, cpu_seconds
-from kvshm.server.reuse import MULTIPLES
-from kvshm.transport import messages as m
+from kvshm.server.status.miss_analysis import MULTIPLES
+from kvshm.transport.protocol import messages as m
 
 _CHUNK_TOKENS = 256
 _LENGTHS = 2048, 8192, 131072

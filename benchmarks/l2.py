@@ -16,9 +16,9 @@ from benchmarks.support.servers import KVShmServer
 from kvshm._bench import figures
 from kvshm._bench.geometry import LLAMA_8B
 from kvshm._bench.workload import PagedKV, check_moved
-from kvshm.transport import messages
-from kvshm.transport.address import Address
-from kvshm.transport.session import ask_once
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.protocol import messages
+from kvshm.transport.protocol.address import Address
 
 TOKENS = 2048
 POOL_BYTES = 1 << 30

@@ -14,7 +14,7 @@ from benchmarks.support.servers import LMCACHE_PYTHON, NO_LMCACHE, KVShmServer
 from kvshm._bench.figures import summarize
 from kvshm._bench.geometry import LLAMA_8B, Geometry
 from kvshm.connector import engine
-from kvshm.transport import messages
+from kvshm.transport.protocol import messages
 
 BARE = "bare ZMQ round trip"
 READY = "hashes ready"

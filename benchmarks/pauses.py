@@ -9,9 +9,9 @@ import kvshm
 from benchmarks.support import parts
 from benchmarks.support.parts import Table, Target
 from benchmarks.support.servers import KVShmServer
-from kvshm.transport.address import Address
-from kvshm.transport.messages import Clear, Done
-from kvshm.transport.session import ask_once
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.messages import Clear, Done
 
 _ENTRY_BYTES = 512
 _PROMPT_CHUNKS = 1 << 18  # the most that a request can name

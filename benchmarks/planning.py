@@ -21,11 +21,11 @@ from benchmarks.support.parts import Table, Target
 from kvshm._bench.figures import hardware, spread, summarize
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.pool import SLICE_BYTES
+from kvshm.transport.copy.paged import PagedMemory, Regions, Strided
+from kvshm.transport.copy.plan import Direction, Span
 from kvshm.transport.cuda import driver, ipc
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.messages import Register
-from kvshm.transport.paged import PagedMemory, Regions, Strided
-from kvshm.transport.plan import Direction, Span
+from kvshm.transport.protocol.messages import Register
 from kvshm.transport.routes import cuda_ipc
 from kvshm.transport.routes.route import Home
 from tests.cuda import stand_in

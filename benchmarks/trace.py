@@ -20,9 +20,9 @@ from kvshm._bench.figures import cores
 from kvshm._bench.geometry import LLAMA_8B
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport import messages as m
-from kvshm.transport.address import Address
-from kvshm.transport.session import Session
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.address import Address
 
 CHUNK_TOKENS = 512  # the trace has one id for as many
 PIECE_TOKENS = 8192  # a step of chunked prefill

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from kvshm.connector.tensors import PagedTensors
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import host_copy
-from kvshm.transport.address import Address
-from kvshm.transport.channel import Refused
-from kvshm.transport.connection import Side
+from kvshm.transport.client.channel import Refused
+from kvshm.transport.client.connection import Side
+from kvshm.transport.client.session import Session
+from kvshm.transport.copy import host_copy
+from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.cuda.driver import Device
-from kvshm.transport.messages import MAX_LABEL_CHARS, Done, Register
-from kvshm.transport.paged import PagedMemory
+from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.messages import MAX_LABEL_CHARS, Done, Register
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Route
-from kvshm.transport.session import Session
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from kvshm.connector.lookups import Lookups
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.address import Address
-from kvshm.transport.connection import Side
-from kvshm.transport.messages import MAX_REASON_CHARS, EngineState, Register, Standing
-from kvshm.transport.session import Session
+from kvshm.transport.client.connection import Side
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.messages import MAX_REASON_CHARS, EngineState, Register, Standing
 
 _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvshm.connector.transfers import Headless, Transfer, Transfers
-from kvshm.transport.plan import Direction
+from kvshm.transport.copy.plan import Direction
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from concurrent import futures
 from concurrent.futures import Future
 
 from kvshm.shm_layout.errors import Error, bare
-from kvshm.transport.channel import Absent, Outage
-from kvshm.transport.connection import State
+from kvshm.transport.client.channel import Absent, Outage
+from kvshm.transport.client.connection import State
+from kvshm.transport.client.session import INHERITED, Session
 from kvshm.transport.lane import start_thread
-from kvshm.transport.session import INHERITED, Session
 
 log = logging.getLogger(__name__)
 

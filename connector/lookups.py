@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import messages as m
-from kvshm.transport.channel import Channel
-from kvshm.transport.session import Session
+from kvshm.transport.client.channel import Channel
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol import messages as m
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
 PATIENCE_S = 0.3  # after which an unanswered lookup is a miss

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.copy.paged import PagedMemory, Regions, Strided
 from kvshm.transport.cuda import driver
-from kvshm.transport.paged import PagedMemory, Regions, Strided
 
 
 @dataclass(frozen=True)

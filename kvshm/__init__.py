@@ -10,13 +10,13 @@ from kvshm.shm_layout.errors import Error
 
 if TYPE_CHECKING:
     from kvshm._serve import Server, serve
-    from kvshm.connector.client import Client, connect
+    from kvshm.connector.library import Client, connect
 
 __all__ = ["Client", "Error", "Server", "connect", "serve"]
 
 _HOMES = {
-    "Client": "kvshm.connector.client",
-    "connect": "kvshm.connector.client",
+    "Client": "kvshm.connector.library",
+    "connect": "kvshm.connector.library",
     "Server": "kvshm._serve",
     "serve": "kvshm._serve",
 }

@@ -27,7 +27,7 @@ class Server:
         # The child must run this very kvshm, wherever it was imported from.
         start = (
             f"import sys; sys.path[:] = {[str(Path(entry)) for entry in sys.path]!r}; "
-            "from kvshm.server.child import main; main()"
+            "from kvshm.server.process.child import main; main()"
         )
         self._process = subprocess.Popen(
             [sys.executable, "-c", start, str(os.getpid()), json.dumps(settings, default=_plain)],

@@ -2,10 +2,10 @@ import grp
 import math
 from dataclasses import dataclass
 
-from kvshm.server.eviction import policy_named
+from kvshm.server.cache.eviction import policy_named
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.address import DEFAULT_PORT, Address
-from kvshm.transport.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
+from kvshm.transport.protocol.address import DEFAULT_PORT, Address
+from kvshm.transport.protocol.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
 
 MIN_POOL_BYTES = 32 << 20
 _NO_GID = (1 << 32) - 1

@@ -9,10 +9,10 @@ from pathlib import Path
 from kvshm.shm_layout import room
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import SLICE_BYTES, OwnedPool
+from kvshm.transport.copy.plan import Span
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.lane import start_thread
-from kvshm.transport.plan import Span
 
 log = logging.getLogger(__name__)
 

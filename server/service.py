@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from kvshm.server.cache import Cache, entry_bytes, hit_chunks
-from kvshm.server.clearing import Clearing
+from kvshm.server.cache.cache import Cache, entry_bytes, hit_chunks
+from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.config import Config
-from kvshm.server.expected import Expected
-from kvshm.server.keys import key_prefixes
 from kvshm.server.l1 import L1
-from kvshm.server.loop import Post
-from kvshm.server.models import Models
-from kvshm.server.removals import Removals
+from kvshm.server.net.loop import Post
+from kvshm.server.optional.announced_stores import Expected
+from kvshm.server.optional.clearing import Clearing
+from kvshm.server.optional.removals import Removals
 from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
-from kvshm.server.stats import Stats
+from kvshm.server.status.models import Models
+from kvshm.server.status.report import Stats
 from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
-from kvshm.transport import messages as m
-from kvshm.transport.connection import Side, granted_blocks
-from kvshm.transport.plan import Direction, Wait
+from kvshm.transport.client.connection import Side, granted_blocks
+from kvshm.transport.copy.plan import Direction, Wait
+from kvshm.transport.protocol import messages as m
 
 if TYPE_CHECKING:
     from kvshm.server.l2.tier import Tier

@@ -15,17 +15,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvshm.server.cache import Cache, Lease
-from kvshm.server.keep.holds import Holds
+from kvshm.server.cache.cache import Cache, Lease
+from kvshm.server.keep.lease_records import Holds
 from kvshm.server.l1 import L1
-from kvshm.server.loop import Post
+from kvshm.server.net.loop import Post
 from kvshm.server.tasks import Pause, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
-from kvshm.transport import messages as m
-from kvshm.transport.connection import DMA_GRACE_S, WINDOW
+from kvshm.transport.client.connection import DMA_GRACE_S, WINDOW
+from kvshm.transport.copy.plan import Direction, Wait
 from kvshm.transport.lane import Job, Lane
-from kvshm.transport.plan import Direction, Wait
+from kvshm.transport.protocol import messages as m
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import End, Home
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import Answer, Refusal
+from kvshm.transport.protocol.messages import Answer, Refusal
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 
 from kvshm.shm_layout.errors import Error, bare
-from kvshm.transport.plan import Wait
+from kvshm.transport.copy.plan import Wait
 
 log = logging.getLogger(__name__)
 

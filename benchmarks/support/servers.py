@@ -9,10 +9,10 @@ from pathlib import Path
 
 from benchmarks.support.remote import ROOT, Process
 from kvshm.server.config import MIN_POOL_BYTES
-from kvshm.transport import messages
-from kvshm.transport.address import Address
-from kvshm.transport.channel import Outage
-from kvshm.transport.session import ask_once
+from kvshm.transport.client.channel import Outage
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.protocol import messages
+from kvshm.transport.protocol.address import Address
 
 GIB = 1 << 30
 LMCACHE_PYTHON = ROOT / ".venv-lmcache/bin/python"

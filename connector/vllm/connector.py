@@ -12,22 +12,22 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvshm.connector.vllm import compat, releases
-from kvshm.connector.vllm.layout import preferred_layout
-from kvshm.connector.vllm.metadata import Jobs, Progress
+from kvshm.connector.vllm.compat import probes, releases
+from kvshm.connector.vllm.model.layout import preferred_layout
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.side import Side
+from kvshm.connector.vllm.step_messages import Jobs, Progress
 from kvshm.connector.vllm.uncached import UncachedSide
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
 
-compat.wrap_configuration()  # as the plugin does, for an engine that names this module instead
+probes.wrap_configuration()  # as the plugin does, for an engine that names this module instead
 
 
-class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
-    _cache_hit_source = compat.HOST_SOURCE
+class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
+    _cache_hit_source = probes.HOST_SOURCE
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -41,17 +41,17 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
             _log_settings(vllm_config, settings)
         with self._uncached_on_error(vllm_config, report=is_scheduler):
             releases.check_version(vllm.__version__)
-            from kvshm.connector.vllm.scheduler import SchedulerSide
+            from kvshm.connector.vllm.scheduler.step import SchedulerSide
             from kvshm.connector.vllm.worker import WorkerSide
 
             facts = vllm_config, kv_cache_config, settings
             if is_scheduler:
-                compat.wrap_scheduler()
+                probes.wrap_scheduler()
                 # vLLM's default would fail the user's request. It reads this after we return.
                 vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
                 self._open_scheduler = partial(SchedulerSide, *facts)
             else:
-                compat.wrap_worker(vllm_config)
+                probes.wrap_worker(vllm_config)
                 self.kvshm_side = WorkerSide(*facts)
 
     def shutdown(self) -> None:
@@ -70,7 +70,7 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         exports = _is_supported() and _transport(kv_transfer_config) in ("auto", "cuda_ipc")
-        return compat.kv_cache_access(exports)
+        return probes.kv_cache_access(exports)
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
@@ -160,7 +160,7 @@ class KVShmConnector(KVConnectorBase_V1, compat.SupportsHMA):
         self.kvshm_side.start_stores()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return compat.transfer_results(*self.kvshm_side.results())
+        return probes.transfer_results(*self.kvshm_side.results())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         """Before 0.30. The scheduler's side learns of a failure from the rank's progress."""

@@ -12,9 +12,9 @@ from typing import Any
 
 from kvshm.connector.attach import parse_transport
 from kvshm.connector.engine import Endpoint
-from kvshm.connector.values import parse_count, parse_flag, parse_retention, parse_seconds
+from kvshm.connector.parsing import parse_count, parse_flag, parse_retention, parse_seconds
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.address import DEFAULT_PORT, Address
+from kvshm.transport.protocol.address import DEFAULT_PORT, Address
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kvshm.connector.vllm.metadata import Jobs, Progress, Settled
+from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
 
 if TYPE_CHECKING:
     from kvshm.connector.vllm.stats import Stats

@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from kvshm.transport.messages import EngineState
-from kvshm.transport.plan import Direction
+from kvshm.transport.copy.plan import Direction
+from kvshm.transport.protocol.messages import EngineState
 
 _COUNTERS = {
     "lookup_wait_seconds": "Time that the scheduler has spent on lookups.",

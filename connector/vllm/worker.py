@@ -14,13 +14,14 @@ from kvshm.connector import engine
 from kvshm.connector.jobs import RunningJobs
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
-from kvshm.connector.vllm import compat, shard
-from kvshm.connector.vllm.metadata import Jobs, LoadJob, Progress, Settled, Shard, StoreJob
+from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.model import shard
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.side import Side
 from kvshm.connector.vllm.stats import Recorder, Stats
+from kvshm.connector.vllm.step_messages import Jobs, LoadJob, Progress, Settled, Shard, StoreJob
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.plan import Direction, Ints
+from kvshm.transport.copy.plan import Direction, Ints
 
 _IDLE_PAUSE_S = 0.0002
 _SETTLE_S = 1.0  # that a reset waits for transfers to finish, and then for loads to stop
@@ -58,7 +59,7 @@ class WorkerSide(Side):
                 self._rank,
                 self._tensors,
                 self._settings.transport,
-                server_may_write=compat.FAILS_LOADS_BY_REQUEST,
+                server_may_write=probes.FAILS_LOADS_BY_REQUEST,
             )
 
     def close(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kvshm.transport import host_copy
-from kvshm.transport.messages import RELEASE
+from kvshm.transport.copy import host_copy
+from kvshm.transport.protocol.messages import RELEASE
 
 Summary = dict[str, float]
 

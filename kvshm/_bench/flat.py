@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import host_copy
-from kvshm.transport.plan import Pieces, pair
+from kvshm.transport.copy import host_copy
+from kvshm.transport.copy.plan import Pieces, pair
 
 # Less would copy more slowly, through the cache, and flatter every ratio.
 THREAD_BYTES = 256 << 20

@@ -13,7 +13,7 @@ from kvshm._bench.flat import FlatCopy, FlatDma
 from kvshm._bench.geometry import Geometry
 from kvshm._bench.workload import PagedKV, round_trip
 from kvshm._serve import Server, serve
-from kvshm.connector.client import connect
+from kvshm.connector.library import connect
 from kvshm.server.config import MIN_POOL_BYTES
 from kvshm.shm_layout.errors import Error
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from kvshm._bench.geometry import Geometry
-from kvshm.connector.client import Client
+from kvshm.connector.library import Client
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.plan import Ints
+from kvshm.transport.copy.plan import Ints
 
 _DTYPES = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
 _VOCABULARY = 100_000

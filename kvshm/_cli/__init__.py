@@ -8,7 +8,7 @@ import typer
 
 from kvshm._cli import bench, doctor, lmcache_flags, server, status
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import RELEASE
+from kvshm.transport.protocol.messages import RELEASE
 
 app = typer.Typer(
     help="A shared-memory KV cache for the vLLM engines of one host.",

@@ -12,13 +12,13 @@ from typer import Exit, Option
 
 from kvshm._cli.kept import kept_pools
 from kvshm._cli.status import Url, engine_note, printable, size
-from kvshm.server.options import parse_size_gb
+from kvshm.server.process.options import parse_size_gb
 from kvshm.shm_layout import room, segment
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import host_copy
-from kvshm.transport import messages as m
-from kvshm.transport.address import DEFAULT_URL, Address
-from kvshm.transport.session import Session, ask_once
+from kvshm.transport.client.session import Session, ask_once
+from kvshm.transport.copy import host_copy
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.address import DEFAULT_URL, Address
 
 if TYPE_CHECKING:
     from kvshm.transport.cuda.driver import Device
@@ -111,9 +111,9 @@ def _server(address: Address) -> Iterator[Finding]:
 def _gpu(address: Address | None) -> Iterator[Finding]:
     from kvshm._serve import serve
     from kvshm.shm_layout.mapping import Mapping
+    from kvshm.transport.copy.plan import Span
     from kvshm.transport.cuda.driver import call, device_at
     from kvshm.transport.cuda.pinning import Pinner
-    from kvshm.transport.plan import Span
 
     try:
         device = device_at(0)
@@ -147,8 +147,8 @@ def _round_trip(address: Address, route: m.Route, device: "Device | None" = None
     """Register as a worker would, which runs the route's test between the two processes."""
     from kvshm.connector.attach import take_route
     from kvshm.shm_layout.mapping import Mapping
+    from kvshm.transport.copy.paged import PagedMemory, Regions, Strided
     from kvshm.transport.cuda.probe import probe_memory
-    from kvshm.transport.paged import PagedMemory, Regions, Strided
     from kvshm.transport.routes import ROUTES
 
     chosen, pages = ROUTES[route], Mapping(_TEST_BYTES)
@@ -173,7 +173,8 @@ def _round_trip(address: Address, route: m.Route, device: "Device | None" = None
 
 def _vllm() -> Iterator[Finding]:
     """From package metadata, since importing vLLM takes many seconds."""
-    from kvshm.connector.vllm import plugin, releases
+    from kvshm.connector.vllm import plugin
+    from kvshm.connector.vllm.compat import releases
 
     try:
         version = importlib.metadata.version("vllm")

@@ -6,7 +6,7 @@ from typer.core import TyperCommand
 
 from kvshm._cli import lmcache_flags
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.address import DEFAULT_HTTP_PORT, DEFAULT_PORT
+from kvshm.transport.protocol.address import DEFAULT_HTTP_PORT, DEFAULT_PORT
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def server(
     log_level: Annotated[str, _option("LEVEL", "debug, info, warning or error.")] = "info",
 ) -> None:
     """Run the cache server."""
-    from kvshm.server import logs
-    from kvshm.server.main import run
-    from kvshm.server.options import Options, flag_of
+    from kvshm.server.process import logs
+    from kvshm.server.process.main import run
+    from kvshm.server.process.options import Options, flag_of
 
     options = Options(context.params)
     notices, faults = lmcache_flags.explain(context.args, map(flag_of, context.params))

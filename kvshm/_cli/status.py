@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import messages
-from kvshm.transport.address import DEFAULT_URL, Address
-from kvshm.transport.session import Session, ask_once
+from kvshm.transport.client.session import Session, ask_once
+from kvshm.transport.protocol import messages
+from kvshm.transport.protocol.address import DEFAULT_URL, Address
 
 Url = Annotated[str, Option(help="The server's address.")]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvshm.server.config import Config
-from kvshm.server.keep import entries
-from kvshm.server.keep.holds import Holds, OldHolds
-from kvshm.server.keep.legacy import Legacy
-from kvshm.server.keep.notes import Notes
+from kvshm.server.keep import entry_records
+from kvshm.server.keep.labels_and_retentions import Notes
+from kvshm.server.keep.lease_records import Holds, OldHolds
+from kvshm.server.keep.recovery import Legacy
 from kvshm.server.l1 import check_room, gib
 from kvshm.server.service import Service
 from kvshm.shm_layout.errors import Error
@@ -58,7 +58,7 @@ class Keeper:
             self._files.keep_key(key.epoch)
             for place in legacy.damaged_entries:
                 legacy.opened.entries.erase(place)
-            restored, orphans = entries.restore(index, legacy)
+            restored, orphans = entry_records.restore(index, legacy)
             self._old_holds = OldHolds(self._files, legacy, index, restored)
             if not legacy.opened.ready_bytes:
                 legacy.opened.holds.grow()  # while there is certainly room

@@ -18,10 +18,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kvshm.server.cache import shard_span
-from kvshm.server.keys import stored_key
+from kvshm.server.cache.cache import shard_span
+from kvshm.server.cache.keys import stored_key
 from kvshm.shm_layout import arena
-from kvshm.transport.messages import KEY_BYTES, Group
+from kvshm.transport.protocol.messages import KEY_BYTES, Group
 
 Bytes = NDArray[np.uint8]
 

@@ -18,16 +18,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvshm.server.cache import Cache, entry_bytes, is_whole, resume_point
-from kvshm.server.index import Entry, Table
-from kvshm.server.keys import entry_key, key_prefixes
+from kvshm.server.cache.cache import Cache, entry_bytes, is_whole, resume_point
+from kvshm.server.cache.index import Entry, Table
+from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import BadObject, Object, name_of
 from kvshm.server.l2.workers import Workers
-from kvshm.server.loop import Post, when_done
-from kvshm.transport.messages import Namespace
+from kvshm.server.net.loop import Post, when_done
+from kvshm.transport.protocol.messages import Namespace
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from kvshm.server.cache import Cache, Lease, hit_chunks, is_whole
+from kvshm.server.cache.cache import Cache, Lease, hit_chunks, is_whole
+from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.config import Config
-from kvshm.server.keys import key_prefixes
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.bucket import Bucket
@@ -21,10 +21,10 @@ from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import name_start
 from kvshm.server.l2.reader import Reader
 from kvshm.server.l2.writer import Writer
-from kvshm.server.loop import Post, when_done
+from kvshm.server.net.loop import Post, when_done
 from kvshm.server.tasks import Steps
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.messages import KEY_BYTES, Namespace, Store
+from kvshm.transport.protocol.messages import KEY_BYTES, Namespace, Store
 
 log = logging.getLogger(__name__)
 

@@ -17,14 +17,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvshm.server.cache import Cache
-from kvshm.server.index import Entry
-from kvshm.server.keys import entry_key, key_prefixes
+from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.index import Entry
+from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
-from kvshm.transport.messages import KEY_BYTES, Namespace
+from kvshm.transport.protocol.messages import KEY_BYTES, Namespace
 
 log = logging.getLogger(__name__)
 

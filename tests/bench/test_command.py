@@ -7,7 +7,7 @@ from kvshm._bench.geometry import LLAMA_8B, Geometry
 from kvshm._bench.workload import PagedKV
 from kvshm._cli.bench import bench
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.plan import Direction
+from kvshm.transport.copy.plan import Direction
 from kvshm.transport.routes.route import Direct
 from tests.support.servers import run_kvshm
 

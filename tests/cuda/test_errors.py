@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 import kvshm
 from kvshm.connector import tensors
-from kvshm.transport import messages as m
-from kvshm.transport.channel import Refused
+from kvshm.transport.client.channel import Refused
+from kvshm.transport.client.session import Session
 from kvshm.transport.cuda import ipc
-from kvshm.transport.session import Session
+from kvshm.transport.protocol import messages as m
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
 from tests.support.memory import tokens_of

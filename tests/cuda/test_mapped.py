@@ -6,9 +6,9 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from kvshm.transport.channel import Channel
-from kvshm.transport.connection import DMA_GRACE_S
-from kvshm.transport.messages import Register
+from kvshm.transport.client.channel import Channel
+from kvshm.transport.client.connection import DMA_GRACE_S
+from kvshm.transport.protocol.messages import Register
 from kvshm.transport.routes.mapped import SLICE_BYTES
 from tests.cuda import stand_in
 from tests.cuda.helpers import assert_round_trip

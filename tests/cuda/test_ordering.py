@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import kvshm
-from kvshm.transport.connection import SILENCE_S
+from kvshm.transport.client.connection import SILENCE_S
+from kvshm.transport.copy.plan import Pieces, pair
 from kvshm.transport.cuda import copier
 from kvshm.transport.cuda.driver import device_at
-from kvshm.transport.plan import Pieces, pair
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC, WAIT_S, assert_round_trip
 from tests.support.memory import shuffled, tokens_of

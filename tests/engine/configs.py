@@ -56,7 +56,7 @@ def _add_field(config, path, value, declared):
 def identify(model, env=(), release=None, while_starting=None, **arguments):
     import vllm
 
-    from kvshm.connector.vllm import identity
+    from kvshm.connector.vllm.keys import identity
 
     with patch.dict(os.environ, env), patch.object(identity, "log", spec=logging.Logger) as log:
         config = build_config(model, **arguments)
@@ -73,7 +73,7 @@ def declared_fields():
     """For each section that the table opens, its fields, and whether each holds a section."""
     from vllm.config import VllmConfig
 
-    from kvshm.connector.vllm.field_table import SECTIONS
+    from kvshm.connector.vllm.keys.field_table import SECTIONS
 
     classes = {
         name: kind

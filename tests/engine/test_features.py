@@ -119,9 +119,9 @@ def ask_and_then_touch(tokens, path):
     """The file appears once the lookup has gone unanswered for some steps."""
     from vllm import SamplingParams
 
-    from kvshm.connector.vllm import scheduler
+    from kvshm.connector.vllm.scheduler import step
 
-    scheduler.CONSUMER_WAIT_S = 10  # so that a busy machine cannot fail the test
+    step.CONSUMER_WAIT_S = 10  # so that a busy machine cannot fail the test
     engine = inside.llm.llm_engine
     engine.add_request("a", {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1))
     outputs = [output for _ in range(50) for output in engine.step()]

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from kvshm.connector.vllm.fingerprint import changed_since, fingerprint, list_files
+from kvshm.connector.vllm.keys.fingerprint import changed_since, fingerprint, list_files
 
 
 def identify(path):

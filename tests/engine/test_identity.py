@@ -8,8 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvshm.connector.vllm import fields
-from kvshm.connector.vllm.field_table import DRAFT_VARIABLES, SECTIONS, VARIABLES, VARIABLES_IF_NOT
+from kvshm.connector.vllm.keys import fields
+from kvshm.connector.vllm.keys.field_table import (
+    DRAFT_VARIABLES,
+    SECTIONS,
+    VARIABLES,
+    VARIABLES_IF_NOT,
+)
 from kvshm.shm_layout.errors import Error
 from tests.engine.configs import build_config, declared_fields, identify
 from tests.engine.harness import Host
@@ -156,7 +161,7 @@ def test_every_field_is_classified(processes):
         unclassified += [(path, name) for name in declared.keys() - fields.classified(path)]
         harmless = fields.names(SECTIONS[path], "harmless")
         unopened += [(path, name) for name in harmless if declared.get(name)]
-    assert not unclassified, "add these to connector/vllm/field_table.py"
+    assert not unclassified, "add these to connector/vllm/keys/field_table.py"
     assert not unopened, "these hold sections, which need rows of their own"
 
 
@@ -296,7 +301,7 @@ def test_a_drafts_weights_and_settings_are_in_the_key(processes, llama, copy, me
 def refusal(model, pooler_config=None, **arguments):
     from vllm.config import PoolerConfig
 
-    from kvshm.connector.vllm.features import check_features
+    from kvshm.connector.vllm.model.features import check_features
 
     pooler = pooler_config and PoolerConfig(**pooler_config)
     try:
@@ -348,7 +353,7 @@ def test_a_hash_seeded_at_random_is_reported(release, processes, llama, algorith
 def identify_adapters(model, folder):
     from vllm.lora.request import LoRARequest
 
-    from kvshm.connector.vllm.identity import Adapters
+    from kvshm.connector.vllm.keys.identity import Adapters
     from tests.engine.models import write_adapter
 
     old = write_adapter(folder / "old")
@@ -385,7 +390,7 @@ def identify_by_number(model, adapter, numbers, **options):
 
     from vllm.lora.request import LoRARequest
 
-    from kvshm.connector.vllm import identity
+    from kvshm.connector.vllm.keys import identity
 
     adapters = identity.Adapters(build_config(model, enable_lora=True, **options))
     with patch.object(identity, "_MAX_ADAPTERS", 2):

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from kvshm import _cli
 from kvshm.shm_layout import key, segment
-from kvshm.transport import messages
-from kvshm.transport.address import Address
-from kvshm.transport.channel import greet
-from kvshm.transport.session import ask_once
+from kvshm.transport.client.channel import greet
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.protocol import messages
+from kvshm.transport.protocol.address import Address
 from tests.cuda import stand_in
 from tests.faults import traps
 from tests.support.servers import free_port, wait_until
@@ -27,8 +27,8 @@ _context.set_forkserver_preload(
     [
         __name__,
         "tests.faults.engine",
-        "kvshm.connector.client",
-        "kvshm.server.main",
+        "kvshm.connector.library",
+        "kvshm.server.process.main",
         "cuda.bindings.driver",
     ]
 )

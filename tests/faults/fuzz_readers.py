@@ -16,8 +16,8 @@ def check(data):
 
     from kvshm.shm_layout import segment
     from kvshm.shm_layout.errors import Error
-    from kvshm.transport import wire
-    from kvshm.transport.plan import Pieces, Span
+    from kvshm.transport.copy.plan import Pieces, Span
+    from kvshm.transport.protocol import wire
 
     with contextlib.suppress(Error):
         bodies = list(map(wire.decode_body, wire.decode_requests(data)))
@@ -37,8 +37,8 @@ def check(data):
 
 def seeds():
     from kvshm.shm_layout.arena import EXTENT
-    from kvshm.transport import messages as m
-    from kvshm.transport import wire
+    from kvshm.transport.protocol import messages as m
+    from kvshm.transport.protocol import wire
     from tests.faults import raw
 
     allocation = m.Allocation(bytes(64), 4096)

@@ -6,8 +6,8 @@ import msgspec
 import zmq
 
 from kvshm.shm_layout.key import Key
-from kvshm.transport import messages as m
-from kvshm.transport import wire
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol import wire
 
 PREFIX = b"kvshm" + bytes([m.VERSION])
 BLOCK_BYTES = 64

@@ -9,8 +9,8 @@ import pytest
 
 import kvshm
 from kvshm.shm_layout import segment
-from kvshm.transport import messages as m
-from kvshm.transport import wire
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol import wire
 from tests.faults import raw
 from tests.faults.engine import PROMPT_TOKENS, Engine
 from tests.faults.raw import GUARDED, Raw

@@ -16,7 +16,7 @@ import pytest
 
 import kvshm
 from kvshm.connector import attach
-from kvshm.transport.connection import SILENCE_S
+from kvshm.transport.client.connection import SILENCE_S
 from tests.faults import engine, traps
 from tests.faults.children import descriptors, mapped_segments, threads
 from tests.faults.engine import MAPPED, PROMPT_TOKENS, RING, Engine, method, tokens

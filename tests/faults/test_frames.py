@@ -5,12 +5,12 @@ import threading
 from types import SimpleNamespace
 
 from kvshm.server import deputy
-from kvshm.server.loop import Loop
+from kvshm.server.net.loop import Loop
 from kvshm.shm_layout.key import Key, unlink_epoch
-from kvshm.transport import messages as m
-from kvshm.transport import wire
-from kvshm.transport.address import Address
-from kvshm.transport.connection import Phase
+from kvshm.transport.client.connection import Phase
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol import wire
+from kvshm.transport.protocol.address import Address
 from kvshm.transport.routes.route import Direct
 from tests.faults import raw
 from tests.faults.engine import PROMPT_TOKENS, WAIT_S, Engine, tokens

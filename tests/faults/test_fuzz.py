@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import kvshm
-from kvshm.transport import messages as m
-from kvshm.transport import wire
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol import wire
 from tests.faults import fuzz_readers, raw
 from tests.faults.engine import PROMPT_TOKENS, Engine, assert_pool_is_whole
 from tests.faults.raw import Raw
@@ -153,7 +153,7 @@ def test_the_copier_is_clean_under_address_sanitizer(tmp_path):
     if not os.path.isabs(runtime):
         pytest.skip("the compiler has no libasan")
     flags = "-O1 -g -shared -fPIC -pthread -fsanitize=address,undefined -fno-sanitize-recover=all"
-    sources = ["-I", sysconfig.get_path("include"), ROOT / "transport/_copier.c"]
+    sources = ["-I", sysconfig.get_path("include"), ROOT / "transport/copy/_copier.c"]
     subprocess.run([compiler, *flags.split(), *sources, "-o", library], check=True, timeout=100)
 
     def workout(*arguments):

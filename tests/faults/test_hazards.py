@@ -13,9 +13,9 @@ import zmq
 import kvshm
 from kvshm.connector.transfers import Transfers
 from kvshm.server.service import Service
-from kvshm.server.stats import Stats
-from kvshm.transport import connection
-from kvshm.transport.channel import Channel
+from kvshm.server.status.report import Stats
+from kvshm.transport.client import connection
+from kvshm.transport.client.channel import Channel
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC
 from tests.faults.engine import PROMPT_TOKENS, RING, WAIT_S, Engine, assert_pool_is_whole, tokens

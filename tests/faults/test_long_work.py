@@ -3,15 +3,15 @@
 import gc
 import sys
 
-from kvshm.server.entries import Entry
-from kvshm.transport import messages as m
+from kvshm.server.cache.entries import Entry
+from kvshm.transport.protocol import messages as m
 from tests.faults import raw
 from tests.support.servers import ServerProcess, wait_until
 
 # The server, but that a store of 3 chunks keeps the loop for as long as a file exists.
 SLOW = """
 import pathlib, runpy, sys, time
-from kvshm.server.cache import Cache
+from kvshm.server.cache.cache import Cache
 flag, reserve = pathlib.Path(sys.argv[1]), Cache.reserve
 def slowly(cache, store, rank):
     if len(store.chunks[0]) == 3:

@@ -8,9 +8,9 @@ import time
 import pytest
 
 import kvshm
-from kvshm.connector import client, link
+from kvshm.connector import library, link
 from kvshm.shm_layout import segment
-from kvshm.transport.channel import Absent
+from kvshm.transport.client.channel import Absent
 from tests.faults import engine
 from tests.faults.children import mapped_segments
 from tests.faults.engine import MAPPED, PROMPT_TOKENS, RING, WAIT_S, Engine, tokens
@@ -48,7 +48,7 @@ def maps_epoch(epoch):
 def test_a_client_returns_unaided_and_warns_once_each_way(
     server, end, heartbeat_s, down_s, route, busy, warnings, monkeypatch, no_collector
 ):
-    monkeypatch.setattr(client, "_HEARTBEAT_INTERVAL_S", heartbeat_s)
+    monkeypatch.setattr(library, "_HEARTBEAT_INTERVAL_S", heartbeat_s)
     with Engine(server.url, route, width=64) as own:
         own.store(1)
         old_epoch = server.epoch

@@ -3,7 +3,7 @@
 import pytest
 
 import kvshm
-from kvshm.connector import attach, client
+from kvshm.connector import attach, library
 from tests.faults import engine, traps
 from tests.faults.engine import PROMPT_TOKENS, RING, Engine, assert_pool_is_whole, method
 from tests.support.routes import ROUTES
@@ -35,7 +35,7 @@ def cases():
 
 
 def shorten_timeouts():
-    client._TIMEOUT_S = attach._REGISTER_TIMEOUT_S = 2
+    library._TIMEOUT_S = attach._REGISTER_TIMEOUT_S = 2
 
 
 def use_until_sprung(server, child, subject):
@@ -79,7 +79,7 @@ def test_what_a_refused_store_left_in_the_ring_is_never_committed(server):
 
 @pytest.mark.parametrize("route", [route for route in ROUTES if route.id == "cuda_ipc"])
 def test_a_lost_load_leaves_an_open_view_its_lease(server, route, monkeypatch):
-    monkeypatch.setattr(client, "_TIMEOUT_S", 2)
+    monkeypatch.setattr(library, "_TIMEOUT_S", 2)
     with Engine(server.url, route) as own, Engine(server.url) as other:
         own.store(1)
         with own.client.view(engine.tokens(1)) as chunks:

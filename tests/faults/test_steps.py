@@ -8,8 +8,8 @@ import dataclasses
 import pytest
 
 import kvshm
-from kvshm.server.keep.holds import Holds
-from kvshm.transport.connection import SILENCE_S
+from kvshm.server.keep.lease_records import Holds
+from kvshm.transport.client.connection import SILENCE_S
 from tests.faults import traps
 from tests.faults.children import mapped_segments
 from tests.faults.engine import (

@@ -10,10 +10,11 @@ import threading
 from typing import NamedTuple
 
 from kvshm.server.service import Service
-from kvshm.transport import host_copy, messages
-from kvshm.transport.channel import Channel
-from kvshm.transport.connection import Connection
+from kvshm.transport.client.channel import Channel
+from kvshm.transport.client.connection import Connection
+from kvshm.transport.copy import host_copy
 from kvshm.transport.cuda.copier import CudaCopier
+from kvshm.transport.protocol import messages
 from kvshm.transport.routes.route import Direct
 
 DELAY_S = 1.0

@@ -9,8 +9,8 @@ import torch
 
 import kvshm
 from kvshm.shm_layout import segment
-from kvshm.transport import messages as m
-from kvshm.transport.session import Session
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol import messages as m
 from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route

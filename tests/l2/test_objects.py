@@ -5,11 +5,11 @@ import io
 import numpy as np
 import pytest
 
-from kvshm.server.cache import entry_bytes
-from kvshm.server.keys import key_prefixes
+from kvshm.server.cache.cache import entry_bytes
+from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.l2.objects import HEADER_BYTES, BadObject, Object
 from kvshm.shm_layout import arena
-from kvshm.transport import messages as m
+from kvshm.transport.protocol import messages as m
 
 FIRST, SECOND = np.random.default_rng(0).integers(0, 256, (2, 128), np.uint8)
 

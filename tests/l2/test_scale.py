@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvshm.server.cache import Cache
-from kvshm.server.keys import entry_key, key_prefixes
+from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.l2 import reader, writer
 from kvshm.server.l2.directory import Directory
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import HEADER_BYTES, name_of
-from kvshm.transport.messages import Group, Namespace, Store
+from kvshm.transport.protocol.messages import Group, Namespace, Store
 from tests.support import caches
 
 POOL_BYTES = 1 << 20

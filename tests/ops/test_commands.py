@@ -160,8 +160,8 @@ def test_doctor_checks_vllm_and_who_holds_lmcaches_name(
     [
         ("kvshm", {"torch", "vllm", "numpy", "zmq", "typer", "cuda"}),
         ("kvshm.connector.vllm.plugin", {"torch", "vllm", "numpy", "zmq", "typer", "cuda"}),
-        ("kvshm.connector.client", {"torch", "vllm", "typer", "cuda"}),
-        ("kvshm._cli, kvshm.server.main", {"torch", "vllm", "cuda"}),
+        ("kvshm.connector.library", {"torch", "vllm", "typer", "cuda"}),
+        ("kvshm._cli, kvshm.server.process.main", {"torch", "vllm", "cuda"}),
     ],
 )
 def test_an_import_brings_nothing_heavy_that_it_does_not_need(module, heavy):

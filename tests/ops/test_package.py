@@ -17,8 +17,8 @@ import typer.main
 import kvshm
 from kvshm._cli import app
 from kvshm.shm_layout import segment
-from kvshm.transport.address import Address
-from kvshm.transport.channel import greet
+from kvshm.transport.client.channel import greet
+from kvshm.transport.protocol.address import Address
 from tests.ops.test_serving import write_model_with_tokenizer
 from tests.support.servers import free_port, wait_until
 

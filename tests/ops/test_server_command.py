@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import kvshm
-from kvshm.server.options import parse_size_gb
+from kvshm.server.process.options import parse_size_gb
 from kvshm.shm_layout import segment
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route

@@ -4,9 +4,9 @@ import pytest
 
 from kvshm import Error
 from kvshm.connector.vllm import plugin
-from kvshm.connector.vllm.releases import check_version
+from kvshm.connector.vllm.compat.releases import check_version
 from kvshm.connector.vllm.settings import RequestOptions, Settings
-from kvshm.transport.address import Address
+from kvshm.transport.protocol.address import Address
 
 PREFIXES = ["kvshm.", "lmcache.mp."]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvshm.transport.plan import Direction
+from kvshm.transport.copy.plan import Direction
 
 pytestmark = [pytest.mark.vllm, pytest.mark.full, pytest.mark.timeout(300)]
 

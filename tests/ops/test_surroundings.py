@@ -17,12 +17,13 @@ from pathlib import Path
 import pytest
 
 import kvshm
-from kvshm.server import logs, web
 from kvshm.server.l1 import L1
-from kvshm.server.listener import Listener
+from kvshm.server.net import http
+from kvshm.server.net.control_socket import Listener
+from kvshm.server.process import logs
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
-from kvshm.transport.address import Address
+from kvshm.transport.protocol.address import Address
 from tests.faults.children import Server, descriptors
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
@@ -96,10 +97,10 @@ def test_silent_connections_do_not_starve_the_health_check(start_server):
     server = start_server("--http-port", port := free_port())
     before = descriptors(server.process.pid)
     with contextlib.ExitStack() as stack:
-        for connection in silent_connections(stack, port, 5 * web.MAX_CONNECTIONS)[::2]:
+        for connection in silent_connections(stack, port, 5 * http.MAX_CONNECTIONS)[::2]:
             connection.sendall(b"GET /healthcheck HTTP/1.1\r\nHost:")
         assert [health(port) for _ in range(3)] == [(200, "")] * 3
-        wait_until(lambda: descriptors(server.process.pid) <= before + web.MAX_CONNECTIONS, 3)
+        wait_until(lambda: descriptors(server.process.pid) <= before + http.MAX_CONNECTIONS, 3)
     assert "Traceback" not in server.log
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import kvshm
 from kvshm.connector.vllm.settings import Settings
-from kvshm.transport.address import Address
+from kvshm.transport.protocol.address import Address
 from tests.faults.sandbox import Sandbox, private_shm, said, server_command, unshare, visit
 from tests.support.servers import KVSHM, SMALL, assert_refused, run_kvshm, wait_until
 

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvshm.connector import attach
 from kvshm.shm_layout.errors import Error
-from kvshm.transport import messages as m
+from kvshm.transport.protocol import messages as m
 from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed
 from tests.ops.test_commands import findings

@@ -13,8 +13,8 @@ import msgspec
 from vllm.config import KVEventsConfig
 from vllm.lora.request import LoRARequest
 
-from kvshm.connector.vllm import events
-from kvshm.server import removals
+from kvshm.connector.vllm.optional import kv_events
+from kvshm.server.optional import removals
 from tests.simulation.check_lazy import LAZY, since_0_30, start_with_room
 from tests.simulation.configs import Layer
 from tests.simulation.serving import CHUNK, FULL, PROMPT, names, run, serve, several_groups, start
@@ -108,7 +108,7 @@ def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
 @pytest.mark.parametrize("doubt", ["gap", "stall", "vllm's own reset"])
 def test_what_is_still_there_after_a_doubt_is_announced_again(host, doubt, monkeypatch):
     monkeypatch.setattr(removals, "MAX_REMOVALS", 2)
-    monkeypatch.setattr(events, "MAX_FOLLOWED", 3)
+    monkeypatch.setattr(kv_events, "MAX_FOLLOWED", 3)
     host.start()
     engine, router = watch(host, prefix_caching=True)
     serve(engine)
@@ -180,7 +180,7 @@ def test_a_model_with_a_window_announces_its_full_attention(host):
 
 
 def test_an_engine_keeps_only_so_many_tokens(host, lines, monkeypatch):
-    monkeypatch.setattr(events, "MAX_TOKENS", 2 * CHUNK)
+    monkeypatch.setattr(kv_events, "MAX_TOKENS", 2 * CHUNK)
     engine, router = watch(host)
     serve(engine)
     assert (router.blocks(), len(lines())) == (blocks_of(PROMPT, 2 * CHUNK, 4), 1)

@@ -12,8 +12,9 @@ from vllm.config import CacheConfig, KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.attention.backends import utils
 
-from kvshm.connector.vllm import layout, plugin
+from kvshm.connector.vllm import plugin
 from kvshm.connector.vllm.connector import KVShmConnector
+from kvshm.connector.vllm.model import layout
 from tests.cuda import stand_in
 from tests.cuda.buffers import device_buffer
 from tests.cuda.helpers import routes_in_use

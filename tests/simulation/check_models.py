@@ -6,7 +6,7 @@ import pytest
 
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
-from kvshm.connector.vllm import replicas
+from kvshm.connector.vllm.model import replicas
 from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (

@@ -4,9 +4,9 @@ import pytest
 
 from tests.simulation import check_models  # isort: skip (it sets vLLM's environment)
 
-from kvshm.connector.vllm import drafts, replicas
-from kvshm.connector.vllm.blocks import Blocks
 from kvshm.connector.vllm.connector import KVShmConnector
+from kvshm.connector.vllm.model import drafts, replicas
+from kvshm.connector.vllm.scheduler.blocks import Blocks
 from tests.simulation.configs import RELEASE
 from tests.simulation.serving import cached_tokens, serve, start
 

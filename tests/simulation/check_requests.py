@@ -13,7 +13,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
 from kvshm.connector.lookups import PATIENCE_S
-from kvshm.transport.connection import STALL_S
+from kvshm.transport.client.connection import STALL_S
 from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN
 from tests.simulation.pages import Pages

@@ -10,8 +10,8 @@ import torch
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
-from kvshm.connector.vllm import shard
 from kvshm.connector.vllm.connector import KVShmConnector
+from kvshm.connector.vllm.model import shard
 from tests.simulation.configs import Layer
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (

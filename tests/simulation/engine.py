@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from kvshm.connector.vllm.metadata import Jobs
+from kvshm.connector.vllm.step_messages import Jobs
 from tests.simulation.core import Core
 from tests.simulation.host import POISON
 from tests.simulation.pages import UNDRAFTED, Pages

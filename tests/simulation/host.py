@@ -25,10 +25,12 @@ from kvshm.shm_layout import errors
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER
-from kvshm.transport import connection, host_copy, lane, session
-from kvshm.transport import messages as m
-from kvshm.transport.channel import Absent, Outage
-from kvshm.transport.plan import Direction
+from kvshm.transport import lane
+from kvshm.transport.client import connection, session
+from kvshm.transport.client.channel import Absent, Outage
+from kvshm.transport.copy import host_copy
+from kvshm.transport.copy.plan import Direction
+from kvshm.transport.protocol import messages as m
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Direct
 

@@ -9,8 +9,8 @@ from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 from vllm.v1.request import RequestStatus
 
-from kvshm.server.keys import key_prefixes
-from kvshm.transport.messages import KEY_BYTES
+from kvshm.server.cache.keys import key_prefixes
+from kvshm.transport.protocol.messages import KEY_BYTES
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
 from tests.simulation.host import Host
 from tests.simulation.models import draw_model

@@ -6,7 +6,7 @@ import pytest
 
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
-from kvshm.transport.messages import KEY_BYTES
+from kvshm.transport.protocol.messages import KEY_BYTES
 from tests.simulation.configs import Layer
 from tests.simulation.engine import Engine
 

@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 from kvshm.shm_layout import key, segment
-from kvshm.transport import messages
-from kvshm.transport.address import Address
-from kvshm.transport.channel import greet
-from kvshm.transport.session import ask_once
+from kvshm.transport.client.channel import greet
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.protocol import messages
+from kvshm.transport.protocol.address import Address
 
 KVSHM = [sys.executable, "-m", "kvshm"]
 SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from benchmarks.trace import CHUNK_TOKENS, Replay, Request, lru_hits
 from benchmarks.workloads import WORKLOADS, Traffic
-from kvshm.server.eviction import history
-from kvshm.server.index import Listener
-from kvshm.transport.messages import Retrieve, Store
+from kvshm.server.cache.eviction import history
+from kvshm.server.cache.index import Listener
+from kvshm.transport.protocol.messages import Retrieve, Store
 from tests.support import caches
 from tests.unit.test_cache import FULL, HYBRID, SHARDED, cache_of, lookup, store, texts
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from kvshm import Error
-from kvshm.server.cache import Cache
-from kvshm.server.index import Listener
-from kvshm.server.keys import key_prefixes
+from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.index import Listener
+from kvshm.server.cache.keys import key_prefixes
 from kvshm.shm_layout.arena import EXTENT
-from kvshm.transport.messages import Group, Namespace, Retrieve, Store
+from kvshm.transport.protocol.messages import Group, Namespace, Retrieve, Store
 from tests.support import caches
 
 UNIT = 64

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from kvshm import Error
-from kvshm.transport import messages as m
-from kvshm.transport.address import Address
-from kvshm.transport.connection import (
+from kvshm.transport.client.connection import (
     DEADLINE_S,
     DMA_GRACE_S,
     SILENCE_S,
@@ -19,7 +17,9 @@ from kvshm.transport.connection import (
     State,
     Transfer,
 )
-from kvshm.transport.plan import Direction
+from kvshm.transport.copy.plan import Direction
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.address import Address
 
 EPOCH, MIB = 7, 1 << 20
 NAMESPACE = m.Namespace(b"", 16, (m.Group(1, 0, (MIB,)),))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvshm.server.cache import Cache
-from kvshm.server.expected import EXPECTED_S, Expected
-from kvshm.transport.messages import KEY_BYTES, Group, Lookup, Namespace, Store
+from kvshm.server.cache.cache import Cache
+from kvshm.server.optional.announced_stores import EXPECTED_S, Expected
+from kvshm.transport.protocol.messages import KEY_BYTES, Group, Lookup, Namespace, Store
 from tests.support import caches
 
 NAMESPACE = Namespace(b"two ranks", 4, (Group(1, 0, (64, 64)),))

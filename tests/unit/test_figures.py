@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.trace import lru_hits
-from kvshm.server import metrics, models, recency, removals, reuse
-from kvshm.server.cache import Cache
-from kvshm.server.keys import key_prefixes
-from kvshm.transport import messages as m
+from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.keys import key_prefixes
+from kvshm.server.optional import removals
+from kvshm.server.status import metrics, miss_analysis, models, prefix_history
+from kvshm.transport.protocol import messages as m
 
 ENTRY_BYTES = 64
 
@@ -28,7 +29,7 @@ class Pool:
         self.cache.index.arena.grow(entries * ENTRY_BYTES)
         self.cache.index.listeners.append(self.models)
         config = SimpleNamespace(pool_bytes=entries * ENTRY_BYTES, l2_url=None)
-        self.reuse = reuse.Reuse(config, self.cache)
+        self.reuse = miss_analysis.Reuse(config, self.cache)
 
     def look_up(self, ids, space=None):
         lookup = m.Lookup(space or namespace(), keys(ids))
@@ -60,7 +61,7 @@ def test_the_curve_is_lrus_own_at_every_size_and_each_missed_chunk_has_a_reason(
         hits += pool.look_up(prompt)
         for end in len(prompt) // 2, len(prompt):
             pool.store(prompt[:end])
-    sizes = [int(multiple * capacity) for multiple in reuse.MULTIPLES]
+    sizes = [int(multiple * capacity) for multiple in miss_analysis.MULTIPLES]
     assert pool.reuse.hit_tokens() == [lru_hits(prompts, size) for size in sizes]
     new = len({chunk for prompt in prompts for chunk in prompt})
     evicted = sum(map(len, prompts)) - hits - new
@@ -88,20 +89,20 @@ def test_a_prefix_without_its_state_is_incomplete_and_states_count_by_how_many_t
 
 
 def test_the_record_of_prompts_is_bounded_and_what_it_forgets_is_new(monkeypatch):
-    monkeypatch.setattr(reuse, "BASE_BYTES", 100_000)
-    monkeypatch.setattr(recency, "_MAX_PAGES", 4)
+    monkeypatch.setattr(miss_analysis, "BASE_BYTES", 100_000)
+    monkeypatch.setattr(prefix_history, "_MAX_PAGES", 4)
     pool = Pool(4)
     order = pool.reuse._recency
     for number in range(2000):
         pool.store([number])
-        assert order.size_bytes <= 100_000 + 4 * reuse.BYTES_PER_ENTRY
+        assert order.size_bytes <= 100_000 + 4 * miss_analysis.BYTES_PER_ENTRY
     pool.look_up([0])
     pool.look_up([1990])
     assert pool.reuse.missed_tokens() == {"new": 1, "evicted": 1, "cleared": 0, "incomplete": 0}
     for _ in range(2000):
         pool.look_up([1999])
     pool.reuse.catch_up()
-    assert len(order._runs) <= 4 * recency._PAGE and len(order._by_first_key) == 1
+    assert len(order._runs) <= 4 * prefix_history._PAGE and len(order._by_first_key) == 1
 
 
 def test_any_number_of_namespaces_gives_bounded_rows_and_labels_that_add_up(monkeypatch):

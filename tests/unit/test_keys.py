@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvshm.server.keys import entry_key, key_prefixes
-from kvshm.transport.messages import Group, Namespace
+from kvshm.server.cache.keys import entry_key, key_prefixes
+from kvshm.transport.protocol.messages import Group, Namespace
 
 HYBRID = Group(16, 0, (127, 128)), Group(8, 2, (65535, 1 << 32)), Group(1, 1, (1 << 48, 0))
 

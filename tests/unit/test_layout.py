@@ -11,7 +11,7 @@ from kvshm.shm_layout import key, mapping, segment
 from kvshm.shm_layout.key import Key
 from kvshm.shm_layout.pool import OwnedPool, Pool
 from kvshm.shm_layout.ring import Ring
-from kvshm.transport import messages, wire
+from kvshm.transport.protocol import messages, wire
 
 
 @pytest.fixture

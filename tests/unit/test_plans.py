@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from kvshm import Error
 from kvshm.connector.tensors import describe
-from kvshm.transport import host_copy, paged
-from kvshm.transport.plan import Direction, Pieces, Plan, Span, pair
+from kvshm.transport.copy import host_copy, paged
+from kvshm.transport.copy.plan import Direction, Pieces, Plan, Span, pair
 from tests.support.memory import PagedKV
 
 SMALL_KVS = [

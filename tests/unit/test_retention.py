@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvshm import Error
-from kvshm.server.eviction import retention
+from kvshm.server.cache.eviction import retention
 from tests.unit.test_cache import FULL, HYBRID, cache_of, keys_of, lookup, store
 
 

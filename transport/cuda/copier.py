@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.copy.plan import Copier, Direction, Plan, Wait
 from kvshm.transport.cuda.driver import CudaError, Device, api, call, check
-from kvshm.transport.plan import Copier, Direction, Plan, Wait
 
 COPY_VARIABLE = "KVSHM_CUDA_COPY"
 # The DMA of a batch starts only once the driver has read all of it, at about 1 µs a piece. So

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.copy.paged import PagedMemory, Regions
 from kvshm.transport.cuda.driver import CudaError, Device, api, call, check, struct_bytes
 from kvshm.transport.cuda.probe import probe_memory
-from kvshm.transport.messages import MAX_REGIONS, Allocation, CudaExport
-from kvshm.transport.paged import PagedMemory, Regions
+from kvshm.transport.protocol.messages import MAX_REGIONS, Allocation, CudaExport
 
 _HANDLE_BYTES = 64
 

@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
+from kvshm.transport.copy.plan import Ints, Span
 from kvshm.transport.cuda.driver import CudaError, Device, api, call
-from kvshm.transport.plan import Ints, Span
 
 log = logging.getLogger(__name__)
 

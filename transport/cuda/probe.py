@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from kvshm.shm_layout.mapping import Mapping
+from kvshm.transport.copy.plan import Direction, Pieces, Span, pair
 from kvshm.transport.cuda.copier import CudaCopier
 from kvshm.transport.cuda.driver import CudaError, Device, call
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.plan import Direction, Pieces, Span, pair
 
 PROBE_BYTES = 4096
 

@@ -1,6 +1,6 @@
 """The routes that the payload can take, fastest first."""
 
-from kvshm.transport.connection import Side
+from kvshm.transport.client.connection import Side
 from kvshm.transport.routes import cuda_ipc, mapped, ring
 from kvshm.transport.routes.route import Route
 

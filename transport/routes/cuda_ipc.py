@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.client.session import Session
+from kvshm.transport.copy.paged import PagedMemory
+from kvshm.transport.copy.plan import Wait
 from kvshm.transport.cuda import ipc, probe
 from kvshm.transport.cuda.copier import open_copiers
 from kvshm.transport.cuda.driver import Device, device_with
-from kvshm.transport.messages import Done, Probe, Register
-from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Wait
+from kvshm.transport.protocol.messages import Done, Probe, Register
 from kvshm.transport.routes.route import Direct, End, Home
-from kvshm.transport.session import Session
 
 
 def open_client(

@@ -9,17 +9,17 @@ from collections.abc import Callable
 
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport import host_copy
+from kvshm.transport.client.session import TICK_S, Session
+from kvshm.transport.copy import host_copy
+from kvshm.transport.copy.paged import PagedMemory
+from kvshm.transport.copy.plan import Direction, Span
 from kvshm.transport.cuda import probe
 from kvshm.transport.cuda.copier import open_copiers
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.lane import start_thread
-from kvshm.transport.messages import Done, Register
-from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Direction, Span
+from kvshm.transport.protocol.messages import Done, Register
 from kvshm.transport.routes.route import Direct, End
-from kvshm.transport.session import TICK_S, Session
 
 SLICE_BYTES = 8 << 20  # pinning one holds up the engine's own CUDA calls
 

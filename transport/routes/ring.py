@@ -14,15 +14,16 @@ from kvshm.shm_layout import arena, segment
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.ring import PAYLOAD_BYTES, SLOT_BYTES, SLOTS, Ring
-from kvshm.transport import host_copy, lane
+from kvshm.transport import lane
+from kvshm.transport.client.session import Session
+from kvshm.transport.copy import host_copy
+from kvshm.transport.copy.paged import PagedMemory
+from kvshm.transport.copy.plan import Copier, Direction, Ints, Pieces, Plan, Span, Wait, pair
 from kvshm.transport.cuda.copier import CudaCopier
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.messages import Done, Probe, Register
-from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Copier, Direction, Ints, Pieces, Plan, Span, Wait, pair
+from kvshm.transport.protocol.messages import Done, Probe, Register
 from kvshm.transport.routes.route import End, Home
-from kvshm.transport.session import Session
 
 _PROBE_BYTES = 4096
 _WAIT_S = 0.05

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport import messages as m
-from kvshm.transport.connection import Side
+from kvshm.transport.client.connection import Side
+from kvshm.transport.client.session import Session
+from kvshm.transport.copy.paged import PagedMemory
+from kvshm.transport.copy.plan import Copier, Direction, Ints, Span, Wait
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.paged import PagedMemory
-from kvshm.transport.plan import Copier, Direction, Ints, Span, Wait
-from kvshm.transport.session import Session
+from kvshm.transport.protocol import messages as m
 
 
 class End(Protocol):

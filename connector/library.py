@@ -1,0 +1,269 @@
+"""The library's client: tokens and tensors in, futures out."""
+
+import contextlib
+import functools
+import hashlib
+import operator
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kvshm.connector import attach, tensors
+from kvshm.connector.link import Link
+from kvshm.connector.parsing import parse_flag, parse_retention
+from kvshm.connector.token_keys import chunk_keys, count, leading_integers
+from kvshm.connector.transfers import Transfers
+from kvshm.shm_layout import arena
+from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.pool import Pool
+from kvshm.transport.client.session import ask_once
+from kvshm.transport.copy.plan import Ints
+from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.address import DEFAULT_URL, Address
+from kvshm.transport.routes.route import Direct
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    Integers = Sequence[int] | np.ndarray[Any, Any] | torch.Tensor
+
+_TIMEOUT_S = 300.0
+_HEARTBEAT_INTERVAL_S = 10.0
+
+
+@dataclass(frozen=True)
+class _Registration:
+    link: Link
+    transfers: Transfers
+    tensors: tensors.PagedTensors
+    namespace: m.Namespace
+    addresses: list[tuple["torch.Tensor", int]]
+
+    def keys(self, tokens: "Integers", length: int | None = None) -> bytes:
+        length = count(tokens, "tokens") if length is None else length
+        return chunk_keys(tokens, length, self.namespace.chunk_tokens)
+
+    def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
+        if any(layer.data_ptr() != address for layer, address in self.addresses):
+            raise Error(
+                "a registered tensor's memory has moved, as it does on share_memory_, resize_ or "
+                "being sent to another process; call register again"
+            )
+        chunks = len(keys) // m.KEY_BYTES
+        needed = chunks * self.namespace.groups[0].entry_blocks
+        ids = leading_integers(block_ids, needed, "block_ids")
+        if len(ids) < needed:
+            raise Error(
+                f"{chunks * self.namespace.chunk_tokens} tokens need {needed} block ids, but "
+                f"{len(ids)} were given; list the blocks from the start of the sequence"
+            )
+        self.tensors.memory.check_block_ids(ids)
+        return ids
+
+
+class Client:
+    """A connection to a kvshm server, made by `kvshm.connect`. Safe to use from several threads."""
+
+    def __init__(self, url: str, namespace: str, transport: str, save_decode_cache: bool) -> None:
+        if not isinstance(namespace, str):
+            raise Error(f"namespace must be a string that names the model, not {namespace!r}")
+        self._address = Address.parse(url)
+        self._name = namespace
+        self._transport = attach.parse_transport(transport)
+        self._save_decode_cache = parse_flag(save_decode_cache, "save_decode_cache")
+        self._registration: _Registration | None = None
+        self._unclosed: list[Transfers] = []  # each is listed until it has closed, whatever happens
+        self._closed = False
+        self._lock = threading.Lock()
+        ask_once(self._address, m.Hello(), m.Welcome)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def register(
+        self, kv: "Sequence[torch.Tensor] | Mapping[Any, torch.Tensor]", block_size: int = 16
+    ) -> None:
+        """Name the tensors that hold KV, with the block as dimension 0. Replaces earlier ones."""
+        layers = _layers(kv)
+        paged = tensors.describe([[(layer, 1) for layer in layers]], layers[0].shape[0])
+        addresses = [(layer, layer.data_ptr()) for layer in layers]
+        names = [str(name) for name in kv] if isinstance(kv, Mapping) else []
+        block_size = _whole_number(block_size, "block_size", least=1)
+        register = m.Register(attach.label(self._name), secrets.token_hex(8))
+        routes = attach.routes_for(self._transport, paged)
+        opener = functools.partial(
+            attach.attach, self._address, _TIMEOUT_S, register, paged, routes
+        )
+        link = Link(opener, _HEARTBEAT_INTERVAL_S)
+        with self._lock:
+            self._check_open()
+            self._unclosed.append(transfers := Transfers(link, paged, _TIMEOUT_S))
+            try:
+                link.connect()
+                namespace = self._namespace(link, paged, block_size, names)
+                self._registration = _Registration(link, transfers, paged, namespace, addresses)
+            finally:
+                self._close_unused()
+        self._check_open()  # another thread may have closed it, which does not wait for the lock
+
+    def store(
+        self,
+        tokens: "Integers",
+        block_ids: "Integers",
+        prompt_len: int | None = None,
+        retain_s: float | None = None,
+    ) -> Future[int]:
+        """Cache the full chunks of the prompt. Resolves to the tokens newly written.
+
+        With `retain_s`, they are evicted last for so many seconds.
+        """
+        own = self._registered()
+        length = given = count(tokens, "tokens")
+        if prompt_len is not None:
+            length = min(given, _whole_number(prompt_len, "prompt_len", 0))
+        keys = own.keys(tokens, given if self._save_decode_cache else length)
+        chunks = list(range(len(keys) // m.KEY_BYTES))
+        seconds = 0 if retain_s is None else parse_retention(retain_s, "retain_s")
+        retentions = [m.Retention(seconds)] if seconds else []
+        store = m.Store(own.namespace, keys, [chunks], length, self._save_decode_cache, retentions)
+        return own.transfers.store(store, [own.blocks(block_ids, keys)])
+
+    def lookup(self, tokens: "Integers") -> int:
+        """How many leading tokens are cached; 0 while the server is down."""
+        own = self._registered()
+        lookup = m.Lookup(own.namespace, own.keys(tokens))
+        try:
+            return own.link.get().look_up(lookup) * own.namespace.chunk_tokens
+        except Error:
+            if own.link.inherited:
+                raise
+            return 0
+
+    def retrieve(self, tokens: "Integers", block_ids: "Integers") -> Future[int]:
+        """Load the cached prefix into the blocks. Resolves to its length in tokens."""
+        own = self._registered()
+        keys = own.keys(tokens)
+        retrieve = m.Retrieve(own.namespace, keys, [0])
+        return own.transfers.load(retrieve, [own.blocks(block_ids, keys)], whole=False)
+
+    @contextlib.contextmanager
+    def view(self, tokens: "Integers") -> Iterator[list[list["torch.Tensor"]]]:
+        """The cached prefix in place: for each chunk, `uint8` tensors over L1. Read them only."""
+        own = self._registered()
+        retrieve = m.Retrieve(own.namespace, own.keys(tokens), [0])
+        session = own.link.get()
+        if not (session.route and session.route.may_map_l1):
+            raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
+        with session.kept():
+            end = session.route_end
+            pool = end.pool if isinstance(end, Direct) else Pool.open(session.epoch)
+            found = session.call(retrieve, m.Found)
+            try:
+                yield _chunk_views(pool, found.extents, own.namespace.groups[0])
+            finally:
+                if found.lease:
+                    with contextlib.suppress(Error):  # then the lease ends with the session
+                        session.release(found.lease)
+
+    def stats(self) -> dict[str, Any]:
+        """The server's counters, as `kvshm status --json` prints them."""
+        self._check_open()
+        if own := self._registration:
+            return own.link.get().call(m.Status(), m.Report).status
+        return ask_once(self._address, m.Status(), m.Report).status
+
+    def close(self) -> None:
+        """Finish the queued transfers and disconnect."""
+        self._closed = True
+        self._close_unused()
+
+    def _close_unused(self) -> None:
+        if self._closed:
+            self._registration = None
+        for transfers in self._unclosed.copy():
+            if not self._registration or transfers is not self._registration.transfers:
+                transfers.close()
+                with contextlib.suppress(ValueError):  # two threads have closed it
+                    self._unclosed.remove(transfers)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("this client is closed; connect again")
+
+    def _registered(self) -> _Registration:
+        own = self._registration
+        self._check_open()
+        if not own:
+            raise Error(
+                "call register(kv, block_size) first: the tensors' layout is part of the key"
+            )
+        return own
+
+    def _namespace(
+        self, link: Link, paged: tensors.PagedTensors, block_size: int, names: list[str]
+    ) -> m.Namespace:
+        chunk_tokens = link.get().welcome.chunk_tokens
+        attach.check_chunk_size(chunk_tokens, block_size)
+        # This text decides the keys of objects that users keep in L2, so it must not change.
+        facts = ascii(("library", self._name, paged.signature, *names))
+        identity = hashlib.sha256(facts.encode()).digest()
+        group = m.Group(chunk_tokens // block_size, 0, paged.memory.block_bytes)
+        return m.Namespace(identity, chunk_tokens, (group,))
+
+
+def connect(
+    url: str = DEFAULT_URL,
+    namespace: str = "default",
+    transport: str = "auto",
+    save_decode_cache: bool = False,
+) -> Client:
+    """Connect to a running server. Clients share KV if their `namespace` and layout are equal."""
+    return Client(url, namespace, transport, save_decode_cache)
+
+
+def _layers(kv: Any) -> list["torch.Tensor"]:
+    layers = [kv] if hasattr(kv, "data_ptr") else kv.values() if isinstance(kv, Mapping) else kv
+    layers = list(layers) if isinstance(layers, Iterable) else []
+    if not layers or not all(map(_has_strided_blocks, layers)):
+        raise Error(
+            "kv must be a list or dict of torch tensors, each dense, with the block as dimension 0"
+        )
+    counts = sorted({layer.shape[0] for layer in layers})
+    if len(counts) > 1:
+        raise Error(f"the tensors have {counts} blocks; dimension 0 must be the block in all")
+    return layers
+
+
+def _has_strided_blocks(layer: Any) -> bool:
+    try:
+        layer.data_ptr()
+        return bool(layer.shape and layer.stride())
+    except (AttributeError, RuntimeError):  # sparse and nested tensors raise
+        return False
+
+
+def _whole_number(value: Any, name: str, least: int) -> int:
+    with contextlib.suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise Error(f"{name} is {value!r}; give a whole number of tokens, at least {least}")
+
+
+def _chunk_views(pool: Pool, extents: bytes, group: m.Group) -> list[list["torch.Tensor"]]:
+    import torch
+
+    chunks: list[list[torch.Tensor]] = []
+    position, chunk_bytes = 0, group.entry_blocks * group.block_bytes[0]
+    for offset, size_bytes in arena.EXTENT.iter_unpack(extents):
+        if position % chunk_bytes == 0:
+            chunks.append([])
+        chunks[-1].append(torch.from_numpy(pool.array[offset : offset + size_bytes]))
+        position += size_bytes
+    return chunks

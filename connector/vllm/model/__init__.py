@@ -1,0 +1,1 @@
+"""The shape of a model's KV: its cache groups, and each rank's part of them."""

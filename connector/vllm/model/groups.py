@@ -1,0 +1,139 @@
+"""What of a model can be cached, and how its cache groups become a namespace."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
+from kvshm.connector.vllm.keys.identity import as_settings, digest, identify
+from kvshm.connector.vllm.model.drafts import lookahead_tokens
+from kvshm.connector.vllm.model.features import check_features
+from kvshm.connector.vllm.step_messages import Shard
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.protocol.messages import Group, Namespace
+
+_RINGS = "CircularBuffer", "KpoolTail"
+_FAR_TOKENS = 1 << 30
+_WORKERS = "KV layout, attention backend or processor"
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    block_tokens: int
+    reach_tokens: int | None  # how far back a hit needs this group; None is to the start
+    recurrent: bool = False
+
+
+class Model:
+    """Raises `Error`, with the reason, for a model that must run uncached."""
+
+    def __init__(self, config: Any, kv_cache_config: Any, kv_cache_manager: Any) -> None:
+        check_features(config)
+        vllm_groups = kv_cache_config.kv_cache_groups
+        specs = [probes.layer_specs(group) for group in vllm_groups]
+        if not specs or any(getattr(s, "non_causal", False) for g in specs for s in g.values()):
+            raise Error(NO_CAUSAL_KV)
+        self.lookahead_tokens = lookahead_tokens(config)
+        managers = kv_cache_manager.coordinator.single_type_managers
+        self.group_numbers = probes.restored_groups(kv_cache_config)  # vLLM's, for each of `groups`
+        self.groups = [_classify(managers[number]) for number in self.group_numbers]
+        for number, (group, manager) in enumerate(zip(vllm_groups, managers, strict=True)):
+            if number not in self.group_numbers:
+                _check_needs_no_load(group, manager)
+        if not self.groups:
+            raise Error("vLLM lets a connector restore none of its cache groups")
+        self.recurrent = any(group.recurrent for group in self.groups)
+        if self.recurrent and config.speculative_config:
+            raise Error(
+                "with speculative decoding, kvshm cannot tell which of a recurrent layer's draft "
+                "states vLLM keeps; turn speculation off to cache this model"
+            )
+        if self.recurrent and not kv_cache_config.has_mamba_layers:
+            # It then ends no step at a block's edge, yet hands off states as if it had.
+            raise Error("vLLM's scheduler overlooks recurrent state that the first stage lacks")
+        self.block_tokens = math.lcm(*(manager.block_size for manager in managers))
+        self.hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
+        self.ranks: int = config.parallel_config.world_size
+        self.longest_request_blocks = sum(
+            probes.longest_request_blocks(config, group) for group in vllm_groups
+        )
+        # vLLM recomputes the last token of a full hit, which needs one more token of the past.
+        self.allows_full_hit = len(self.groups) == len(managers) and all(
+            group.reach_tokens is None for group in self.groups
+        )
+        identity = identify(config)
+        self.why_private = identity.why_private
+        self._identity = digest(identity.digest, self.groups, self.hash_tokens, specs)
+        blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
+        self._facts = identity.facts and identity.facts | blocks
+
+    def settings(self, shards: list[Shard] | None) -> dict[str, str]:
+        """What two engines must have in common to share. A value is empty until it is known."""
+        if not self._facts:
+            return {}
+        workers = [(shard.signature, shard.block_bytes, shard.replicas) for shard in shards or ()]
+        settings = as_settings({_WORKERS: workers} | self._facts)
+        return settings if shards else settings | {_WORKERS: ""}
+
+    def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
+        if problems := [shard.problem for shard in shards.values() if shard.problem]:
+            raise Error(problems[0])
+        if len(shards) != self.ranks:
+            raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
+        if any(shard.group_numbers != self.group_numbers for shard in shards.values()):
+            raise Error("its pipeline stages disagree about which cache groups can be restored")
+        if len({shard.host for shard in shards.values()}) > 1:
+            raise Error("its ranks are on several hosts, and a kvshm server serves one")
+        return [shards[rank] for rank in sorted(shards)]
+
+    def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:
+        # Recurrent state exists only at the edges of blocks.
+        chunk_blocks = 1 if self.recurrent else math.ceil(default_chunk_tokens / self.block_tokens)
+        chunk_tokens = chunk_blocks * self.block_tokens
+        groups, replicas = [], math.gcd(*(shard.replicas for shard in shards))
+        for number, group in enumerate(self.groups):
+            reach = group.reach_tokens
+            kept_tokens = min(chunk_tokens, reach or chunk_tokens)
+            groups.append(
+                Group(
+                    entry_blocks=math.ceil(kept_tokens / group.block_tokens),
+                    window_chunks=math.ceil((reach or 0) / chunk_tokens),
+                    block_bytes=tuple(shard.block_bytes[number] for shard in shards),
+                    replicas=replicas,
+                )
+            )
+        identity = digest("vllm", self._identity, [shard.signature for shard in shards])
+        return Namespace(identity, chunk_tokens, tuple(groups))
+
+    def hit_blocks(self, tokens: int) -> int:
+        """How many blocks a load of so many tokens fills."""
+        return sum(
+            math.ceil(min(tokens, group.reach_tokens or tokens) / group.block_tokens)
+            for group in self.groups
+        )
+
+
+def _check_needs_no_load(group: Any, manager: Any) -> None:
+    """A ring is empty at a block's edge, and vLLM computes a replayed window again."""
+    kind = type(manager).__name__.removesuffix("Manager")
+    if kind not in _RINGS and not probes.replays_after_a_hit(group):
+        raise Error(f"kvshm does not know what a hit leaves in a {kind} group that it cannot load")
+
+
+def _classify(manager: Any) -> CacheGroup:
+    # By exact class: a subclass changes what a block means.
+    kind = type(manager).__name__
+    if kind == "FullAttentionManager":
+        return CacheGroup(manager.block_size, None)
+    if kind == "SlidingWindowManager":
+        reach_tokens = _FAR_TOKENS - manager.get_num_skipped_tokens(_FAR_TOKENS)
+        return CacheGroup(manager.block_size, max(1, reach_tokens))
+    if kind != "MambaManager":
+        raise Error(f"kvshm does not know where a {kind.removesuffix('Manager')} group can resume")
+    if not probes.keeps_boundary_states(manager):
+        raise Error(
+            "vLLM keeps no recurrent state at block edges; pass --enable-prefix-caching "
+            "(and on vLLM 0.32, --mamba-cache-mode align)"
+        )
+    return CacheGroup(manager.block_size, 1, recurrent=True)

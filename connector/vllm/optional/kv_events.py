@@ -1,0 +1,181 @@
+"""Tells KV-aware routers which chunks L1 holds, through vLLM's own stream of events.
+
+    stored or found ──► DOUBTED ──► ASKED ──it is there──► ANNOUNCED
+                           ▲                                   │
+                           └─── withdrawn, if in any doubt ────┘
+
+A chunk that is not there, or that the server's feed says has left, is forgotten.
+A step asks the server as it begins, and publishes the answer as it ends. Neither waits.
+"""
+
+import collections
+import itertools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+
+from kvshm.connector.lookups import Answer, Lookups
+from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.model.groups import Model
+from kvshm.connector.vllm.scheduler.namespaces import Namespaces
+from kvshm.connector.vllm.scheduler.request import Placed
+from kvshm.transport.protocol.messages import KEY_BYTES, MAX_FOLLOWED, Changes, Follow, Namespace
+
+log = logging.getLogger(__name__)
+
+MAX_TOKENS = 1 << 24  # that are kept, to announce them again
+_MEDIUM = "CPU"
+
+
+@dataclass(slots=True)
+class _Chunk:
+    namespace: Namespace
+    block_hashes: list[Any]
+    stored: bytes  # its event, packed: a list of tokens takes ten times the room
+    key: bytes = b""  # the server's, once it is announced
+
+
+class Events:
+    def __init__(self, manager: Any, model: Model, namespaces: Namespaces, lookups: Lookups):
+        self._manager, self._model = manager, model
+        self._namespaces, self._lookups = namespaces, lookups
+        # Routers go by full attention, where a model has any.
+        self._group = next((n for n, it in enumerate(model.groups) if not it.reach_tokens), 0)
+        # By hash, and heads before tails: a router drops a chunk whose parent it does not know.
+        self._doubted: dict[bytes, _Chunk] = {}
+        self._asked: dict[bytes, _Chunk] = {}
+        self._announced: dict[bytes, _Chunk] = {}
+        # Chunks that part midway share their first blocks. Some routers count references and some
+        # do not, so a block is announced once, and withdrawn with the last chunk that has it.
+        self._references: collections.Counter[Any] = collections.Counter()
+        self._answer: Answer | None = None
+        self._position: int | None = None  # in the server's feed
+        self._session: object = None
+        self._generation = namespaces.generation
+        self._events: list[Any] = []
+        self._has_warned = False
+        self.needs_a_step = False  # vLLM publishes only after one
+
+    def offer(self, request: Any, placed: Placed, chunks: int) -> None:
+        """The server may have so many chunks of this request."""
+        if not chunks or not self._namespaces.is_current(placed):
+            return
+        self._hear()
+        keys, chunk_tokens = placed.blocks.keys(request, chunks), placed.blocks.chunk_tokens
+        for chunk, start in enumerate(range(0, len(keys), KEY_BYTES)):
+            key = keys[start : start + KEY_BYTES]
+            known = self._announced.get(key) or self._asked.get(key) or self._doubted.get(key)
+            if not known and self._is_full(chunk_tokens):
+                break
+            self._doubted[key] = known or self._describe(request, placed, chunk)
+        self.needs_a_step = True
+
+    def ask(self, is_computing: bool) -> None:
+        self._hear()
+        is_due = self._doubted or (is_computing and self._announced)
+        if self._answer or not (self._session and is_due):
+            return
+        asked = dict(itertools.islice(self._doubted.items(), MAX_FOLLOWED))
+        runs = itertools.groupby(asked, lambda key: asked[key].namespace)
+        doubted = [(namespace, b"".join(keys)) for namespace, keys in runs]
+        position = self._position if self._announced else None
+        if answer := self._lookups.follow(Follow(position, self._group, doubted)):
+            self._answer, self._asked = answer, asked
+            for key in asked:
+                del self._doubted[key]
+
+    def take(self) -> list[Any]:
+        self._hear()
+        self.needs_a_step = bool(self._answer or (self._doubted and self._session))
+        events, self._events = self._events, []
+        return events
+
+    def start_over(self) -> None:
+        """Withdraw all. What the server still has is announced again from the next step on."""
+        self._doubted = self._asked | self._doubted
+        self._withdraw_all()
+        self._asked, self._answer, self.needs_a_step = {}, None, False
+
+    def _hear(self) -> None:
+        if self._generation != self._namespaces.generation:  # all earlier entries are out of reach
+            self._generation = self._namespaces.generation
+            self.start_over()
+            self._doubted = {}
+        if self._session is not (session := self._lookups.session):
+            self._session = session
+            self.start_over()
+        if (answer := self._answer) and self._lookups.has_ended(answer):
+            self._apply(answer.changes) if answer.changes else self.start_over()
+
+    def _apply(self, changes: Changes) -> None:
+        if changes.removed is None:
+            self._withdraw_all()
+        for key in changes.removed or ():
+            if (chunk := self._announced.get(key[-KEY_BYTES:])) and chunk.key == key:
+                self._withdraw(self._announced.pop(key[-KEY_BYTES:]))
+        for key in changes.present:
+            own_key = key[-KEY_BYTES:]
+            if own_key not in self._announced and (chunk := self._asked.get(own_key)):
+                chunk.key, self._announced[own_key] = key, chunk
+                self._announce(chunk)
+        self._position, self._asked, self._answer = changes.position, {}, None
+
+    def _withdraw_all(self) -> None:
+        for chunk in reversed(self._announced.values()):
+            self._withdraw(chunk)
+        self._doubted, self._announced = self._announced | self._doubted, {}
+
+    def _announce(self, chunk: _Chunk) -> None:
+        event = msgspec.msgpack.decode(chunk.stored, type=BlockStored)
+        if shared := sum(each in self._references for each in chunk.block_hashes):
+            event.parent_block_hash = event.block_hashes[shared - 1]
+            del event.token_ids[: shared * event.block_size]
+            for name in "block_hashes", "extra_keys", "lookahead_token_ids":
+                del (getattr(event, name, None) or [])[:shared]
+        self._references.update(chunk.block_hashes)
+        self._events.append(event)
+
+    def _withdraw(self, chunk: _Chunk) -> None:
+        self._references.subtract(chunk.block_hashes)
+        gone = [each for each in chunk.block_hashes if not self._references[each]]
+        for each in gone:
+            del self._references[each]
+        group = self._model.group_numbers[self._group]
+        self._events.append(BlockRemoved(gone, medium=_MEDIUM, group_idx=group))
+
+    def _is_full(self, chunk_tokens: int) -> bool:
+        chunks = len(self._announced) + len(self._asked) + len(self._doubted)
+        if (is_full := chunks * chunk_tokens >= MAX_TOKENS) and not self._has_warned:
+            self._has_warned = True
+            log.warning("kvshm: routers are told of at most %d cached tokens at a time", MAX_TOKENS)
+        return is_full
+
+    def _describe(self, request: Any, placed: Placed, chunk: int) -> _Chunk:
+        model, chunk_tokens = self._model, placed.blocks.chunk_tokens
+        block_tokens = model.groups[self._group].block_tokens
+        group = model.group_numbers[self._group]
+        starts = range(chunk * chunk_tokens, (chunk + 1) * chunk_tokens, block_tokens)
+
+        def hash_before(token: int) -> Any:
+            return maybe_convert_block_hash(request.block_hashes[token // model.hash_tokens - 1])
+
+        kind, window = self._manager.kv_cache_event_metadata[group]
+        lora = request.lora_request
+        event = BlockStored(
+            block_hashes=[hash_before(start + block_tokens) for start in starts],
+            parent_block_hash=hash_before(starts.start) if chunk else None,
+            token_ids=request.all_token_ids[starts.start : starts.stop],
+            block_size=block_tokens,
+            lora_id=lora.adapter_id if lora else None,
+            medium=_MEDIUM,
+            lora_name=lora.name if lora else None,
+            group_idx=group,
+            kv_cache_spec_kind=kind,
+            kv_cache_spec_sliding_window=window,
+            **probes.hashed_beside_tokens(self._manager.block_pool, request, starts),
+        )
+        return _Chunk(placed.blocks.namespace, event.block_hashes, msgspec.msgpack.encode(event))

@@ -1,0 +1,161 @@
+"""From a request's hashes and block tables to the keys and blocks of its loads and stores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import get_block_hash
+
+from kvshm.connector.vllm.model.groups import Model
+from kvshm.transport.protocol.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve, Store
+
+Offer = dict[int, list[int]]  # a group's block ids, by chunk
+
+
+class Blocks:
+    """For one namespace. It keeps nothing of a request, whose hashes and tables vLLM may change."""
+
+    def __init__(self, model: Model, pool: Any, namespace: Namespace, saves_decode: bool) -> None:
+        self.saves_decode = saves_decode
+        self.namespace, self.chunk_tokens = namespace, namespace.chunk_tokens
+        self._model, self._pool = model, pool
+        self._hashes_per_chunk = namespace.chunk_tokens // model.hash_tokens
+
+    def keys(self, request: Any, chunks: int) -> bytes:
+        step = self._hashes_per_chunk
+        hashes = request.block_hashes[step - 1 : chunks * step : step]
+        return b"".join([block_hash[:KEY_BYTES] for block_hash in hashes])
+
+    def keyed_chunks(self, request: Any, tokens: int) -> int:
+        """Under async scheduling counts run ahead of the hashes. A cut prompt falls behind them."""
+        tokens = min(tokens, request.num_tokens - self._model.lookahead_tokens)
+        hashed = len(request.block_hashes) // self._hashes_per_chunk
+        return min(max(0, tokens) // self.chunk_tokens, hashed, MAX_CHUNKS)
+
+    def prompt_chunks(self, request: Any) -> int:
+        """Those whose keys depend on no sampled token."""
+        return self.keyed_chunks(request, request.num_prompt_tokens - self._model.lookahead_tokens)
+
+    def final_chunks(self, request: Any, computed_tokens: int) -> int:
+        """A drafter that reads several tokens ahead writes its last positions again later."""
+        unsettled_tokens = max(0, self._model.lookahead_tokens - 1)
+        return self.keyed_chunks(request, computed_tokens - unsettled_tokens)
+
+    def longest_hit_chunks(self, request: Any) -> int:
+        return self.keyed_chunks(request, request.num_tokens - (not self._model.allows_full_hit))
+
+    def destinations(
+        self, request: Any, tables: Any, local_tokens: int, chunks: int
+    ) -> tuple[Retrieve, list[list[int]]] | None:
+        """What to load for a hit, and by group where its blocks go.
+
+        None unless that would fill every block that vLLM will take as computed.
+        """
+        if chunks > self.longest_hit_chunks(request):  # shortened since the hit was offered
+            return None
+        skips, block_ids = [], []
+        for number, group in enumerate(self._model.groups):
+            table = tables[self._model.group_numbers[number]]
+            # Blocks of the local hit are shared with other requests, and are left alone.
+            first = local_tokens // group.block_tokens
+            span = range(first, chunks * self.chunk_tokens // group.block_tokens)
+            wanted = [position for position in span if not table[position].is_null]
+            needed = self.namespace.groups[number].needed_chunks(chunks)
+            cached = [position for chunk in needed for position in self._positions(number, chunk)]
+            skip = len(cached) - len(wanted)
+            if not wanted or skip < 0 or cached[skip:] != wanted:
+                return None
+            skips.append(skip)
+            block_ids.append([table[position].block_id for position in wanted])
+        return Retrieve(self.namespace, self.keys(request, chunks), skips, local_tokens), block_ids
+
+    def sources(
+        self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
+    ) -> list[Offer]:
+        """By group: the blocks of `chunks`, or each recurrent state up to their end.
+
+        A request may no longer have all that a hit needs at the last chunk's edge before this
+        step. vLLM's own cache may.
+        """
+        edge = min(request.num_computed_tokens // self.chunk_tokens, chunks.stop)
+        offers = []
+        for number, group in enumerate(self._model.groups):
+            if group.recurrent:
+                offer = self._handed_off(request, number, states, chunks.stop)
+            else:
+                offer = self._in_table(number, tables[self._model.group_numbers[number]], chunks)
+            if group.reach_tokens:
+                offer = self._in_vllms_cache(request, number, range(chunks.start, edge)) | offer
+            offers.append(dict(sorted(offer.items())))
+        return offers
+
+    def in_vllms_cache(self, request: Any, chunks: range) -> list[Offer]:
+        return [self._in_vllms_cache(request, n, chunks) for n in range(len(self._model.groups))]
+
+    def store(self, request: Any, offers: list[Offer], end: int) -> tuple[Store, list[list[int]]]:
+        """The message for the offers before chunk `end`, and by group their blocks."""
+        chunks = [[chunk for chunk in offer if chunk < end] for offer in offers]
+        block_ids = [
+            [block for chunk in kept for block in offer[chunk]]
+            for offer, kept in zip(offers, chunks, strict=True)
+        ]
+        keys = self.keys(request, end)
+        return Store(
+            self.namespace, keys, chunks, request.num_prompt_tokens, self.saves_decode
+        ), block_ids
+
+    def useful_chunks(self, offers: list[Offer], chunks: range, future_chunks: int) -> int:
+        """How far the offers are worth storing: to where a hit can end, now or in a later step."""
+        end = max(chunks.stop, future_chunks)
+        while True:
+            gaps = (
+                chunk
+                for group, offer in zip(self.namespace.groups, offers, strict=True)
+                for needed in [group.needed_chunks(end)]
+                for chunk in range(max(needed.start, chunks.start), min(end, chunks.stop))
+                if chunk not in offer
+            )
+            if (gap := next(gaps, None)) is None:
+                return min(end, chunks.stop)
+            end = gap
+
+    def _positions(self, number: int, chunk: int) -> range:
+        """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
+        end = (chunk + 1) * self.chunk_tokens // self._model.groups[number].block_tokens
+        return range(end - self.namespace.groups[number].entry_blocks, end)
+
+    def _in_table(self, number: int, table: list[int], chunks: range) -> Offer:
+        offer = {}
+        for chunk in chunks:
+            positions = self._positions(number, chunk)
+            block_ids = table[positions.start : positions.stop]
+            if self._pool.null_block.block_id not in block_ids:  # else it has left the window
+                offer[chunk] = block_ids
+        return offer
+
+    def _handed_off(self, request: Any, number: int, states: Any, end: int) -> Offer:
+        """Recurrent states come from vLLM's hand-offs: its table for them is not positional."""
+        offer = {}
+        for group_number, block_id, boundary_tokens in states:
+            chunks, rest = divmod(boundary_tokens, self.chunk_tokens)
+            is_ours = group_number == self._model.group_numbers[number]
+            if is_ours and not rest and 0 < chunks <= end:
+                # The block may have been given to something else since it was handed off.
+                held = self._pool.blocks[block_id].block_hash
+                expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
+                if held is not None and get_block_hash(held) == expected:
+                    offer[chunks - 1] = [block_id]
+        return offer
+
+    def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Offer:
+        """What a hit needs at the end of `chunks`. Found by hash, so it is this very prefix's."""
+        hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
+        group_numbers, offer = [self._model.group_numbers[number]], {}
+        needed = self.namespace.groups[number].needed_chunks(chunks.stop)
+        for chunk in range(max(needed.start, chunks.start), chunks.stop):
+            ends = ((at + 1) * hashes_per_block - 1 for at in self._positions(number, chunk))
+            found = [
+                self._pool.get_cached_block(request.block_hashes[n], group_numbers) for n in ends
+            ]
+            if all(found):
+                offer[chunk] = [block.block_id for (block,) in found]
+        return offer

@@ -1,0 +1,167 @@
+"""Evicts the prompt that is least likely to return soon, for as long as that does as well as LRU.
+
+A prompt *returns* when a later one shares at least half of what is its own, as the next turn of a
+conversation does. Entries lie in batches, one for each message that was the last to use them. A
+batch waits in the queue of its prompt's grade, and is evicted whole, from its tail.
+"""
+
+import itertools
+import operator
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from kvshm.server.cache.eviction.history import History, Path, Prompt
+from kvshm.server.cache.eviction.lru_guard import Score
+from kvshm.server.cache.eviction.return_model import GRADES, Odds, kind_of
+from kvshm.server.cache.index import Entry, Index, Policy, Step, Use
+from kvshm.shm_layout import arena
+
+_PATIENCE = 64  # in prompts: how long a request's next message is waited for
+
+Queue = OrderedDict["_Batch", None]  # oldest first
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    entries: list[Entry]  # heads first; some may have left
+    count: int  # of those that have not
+    grade: int
+    used_at: int
+    queue: Queue
+    last_common: Entry | None  # the end of what its prompt shares with other conversations
+
+
+class Adaptive(Policy):
+    def __init__(self, index: Index) -> None:
+        self.history = History(index)
+        self.score = Score()
+        self._arena, self._odds = index.arena, Odds()
+        self._queues: list[Queue] = [OrderedDict() for _ in range(GRADES)]
+        self._under_way: Queue = OrderedDict()  # a load or a piece is to come, so these go last
+        self._leased: Queue = OrderedDict()  # set aside until the next use
+        self._evicting: _Batch | None = None
+
+    def used(self, entries: list[Entry], use: Use | None) -> None:
+        grade, queue, last_common = GRADES // 2, self._under_way, None
+        if use:
+            held_chunks, held_bytes = use.held()
+            prompt, arrival = self.history.record(use, held_chunks, held_bytes)
+            if arrival:
+                self._learn(prompt, arrival.path)
+                self._keep_score(prompt, held_chunks - arrival.lru_chunks)
+            grade = self._odds.grade_of[prompt.kind]
+            if use.step is not Step.LOOKUP and held_chunks >= prompt.chunks:
+                queue = self._queues[grade]
+            if 0 < prompt.common_chunks <= held_chunks:
+                last_common = use.table[0][prompt.common_chunks - 1]
+        elif entries and not entries[0].place:
+            if entries[0].missing_ranks:  # it is to come from L2, so its hit will not be ours
+                self.score.lead_bytes -= arena.total_bytes(entries[0].extents)
+            else:  # its retention has ended
+                queue = self._queues[grade]
+        self._requeue()
+        if distinct := list(dict.fromkeys(reversed(entries))):
+            now = self.history.now
+            self._gather(_Batch(distinct, len(distinct), grade, now, queue, last_common))
+
+    def removed(self, entry: Entry) -> None:
+        if batch := entry.place:
+            entry.place = None
+            self._shrink(batch, 1)
+
+    def victim(self) -> Entry | None:
+        while batch := self._evicting or self._least_worth():
+            self._evicting, entry = batch, batch.entries[-1]
+            if entry.place is not batch:
+                batch.entries.pop()
+            elif entry.leases or (entry.first_child and not entry.first_child.place):  # retained
+                self._move(batch, self._leased)
+            elif entry.first_child:
+                self._hand_on(batch, entry.first_child.place)
+            elif entry is batch.last_common and not self.score.is_behind:
+                # Others have come for this head, whatever the odds of its last prompt.
+                batch.grade, batch.used_at, batch.last_common = GRADES - 1, self.history.now, None
+                self._move(batch, self._queues[batch.grade])
+            else:
+                return entry
+        aside = (it for old in self._leased for it in reversed(old.entries) if it.place is old)
+        return next((entry for entry in aside if not entry.leases and not entry.first_child), None)
+
+    def _learn(self, prompt: Prompt, path: Path) -> None:
+        pause = 0
+        known_chunks = prompt.common_chunks = path[-1][1] if path else 0
+        for earlier, shared_chunks in path:
+            own_chunks = max(1, earlier.chunks - earlier.common_chunks)
+            if shared_chunks >= earlier.common_chunks + own_chunks / 2:
+                prompt.turn, prompt.common_chunks = earlier.turn + 1, earlier.common_chunks
+                pause = prompt.number - earlier.number
+                if not earlier.has_returned:
+                    earlier.has_returned = True
+                    self._odds.returned(earlier.number, earlier.kind, pause)
+        prompt.kind = kind_of(prompt.turn, prompt.chunks - known_chunks, pause)
+        self._odds.arrived(prompt.number, prompt.kind)
+
+    def _keep_score(self, prompt: Prompt, gained_chunks: int) -> None:
+        if prompt.first_step is Step.STORE:
+            return  # nobody has asked for a hit
+        was_behind, size = self.score.is_behind, prompt.chunk_bytes
+        self.score.count(prompt.chunks * size, gained_chunks * size, self._arena.size_bytes)
+        if self.score.is_behind and not was_behind:
+            self._odds.fade(0.25)  # what it has learned may have been true of other traffic
+
+    def _least_worth(self) -> _Batch | None:
+        queues = [queue for queue in self._queues if queue]
+        ends = [next(iter(queue)) for queue in queues]
+        if self.score.is_behind or not queues:
+            ends += itertools.islice(self._under_way, 1)
+            return min(ends, key=operator.attrgetter("used_at"), default=None)
+        # Worth rises until the usual time of a return and then falls, so the least is at an end.
+        ends += [next(reversed(queue)) for queue in queues]
+        now, worth = self.history.now, self._odds.worth
+        return min(ends, key=lambda it: (worth(it.grade, now - it.used_at), it.used_at))
+
+    def _gather(self, batch: _Batch) -> None:
+        """Take a new batch's entries out of their old ones."""
+        places = itertools.groupby(batch.entries, operator.attrgetter("place"))
+        taken = [(old, len(list(entries))) for old, entries in places if old]
+        for entry in batch.entries:
+            entry.place = batch
+        batch.queue[batch] = None
+        for old, count in taken:
+            self._shrink(old, count)
+
+    def _shrink(self, batch: _Batch, count: int) -> None:
+        batch.count -= count
+        if not batch.count:
+            del batch.queue[batch]
+            if batch is self._evicting:
+                self._evicting = None
+        elif len(batch.entries) > 2 * batch.count + 16:
+            batch.entries = [entry for entry in batch.entries if entry.place is batch]
+
+    def _hand_on(self, batch: _Batch, heir: _Batch) -> None:
+        """The rest of a batch is the head of another, and so stays for as long as that does."""
+        if heir is batch:  # entries from L2, or keys that are no chain, have upset the order
+            return batch.entries.insert(0, batch.entries.pop())
+        rest = [entry for entry in batch.entries if entry.place is batch]
+        for entry in rest:
+            entry.place = heir
+        heir.entries[:0] = rest
+        heir.count += batch.count
+        self._shrink(batch, batch.count)
+
+    def _move(self, batch: _Batch, queue: Queue) -> None:
+        del batch.queue[batch]
+        batch.queue = queue
+        queue[batch] = None
+        if batch is self._evicting:
+            self._evicting = None
+
+    def _requeue(self) -> None:
+        now = self.history.now
+        while self._leased:
+            batch = next(iter(self._leased))
+            batch.used_at = now  # in use, so recently used
+            self._move(batch, self._queues[batch.grade])
+        while self._under_way and (batch := next(iter(self._under_way))).used_at < now - _PATIENCE:
+            self._move(batch, self._queues[batch.grade])

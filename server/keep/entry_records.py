@@ -1,0 +1,79 @@
+"""A record for each whole entry: sealed before its commit is answered, erased before its reuse."""
+
+import functools
+import logging
+
+import numpy as np
+
+from kvshm.server.cache.index import Entry, Index, Listener, Use
+from kvshm.server.keep.recovery import Legacy
+from kvshm.shm_layout.kept import Stored, encode
+from kvshm.shm_layout.records import Records
+
+log = logging.getLogger(__name__)
+
+_REPLAY_ENTRIES = 1024  # a policy may treat the entries of one use as one
+
+
+class Recorder(Listener):
+    """A record's stamp counts the uses, so their order needs no saving at a stop."""
+
+    def __init__(self, file: Records) -> None:
+        self._file = file
+        self._uses = 0
+
+    def reserved(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.key and not entry.record:
+                stored = Stored(entry.key, entry.parent.key if entry.parent else b"", entry.extents)
+                try:
+                    entry.record, entry.seal = self._file.draft(encode(stored), entry.used_at)
+                except OSError as error:
+                    return _warn_once(error.strerror)
+
+    def published(self, entry: Entry) -> None:
+        if not entry.record:
+            self.reserved([entry])
+        if entry.record:
+            self._file.words[entry.record], entry.seal = entry.seal, 0
+
+    def used(self, entries: list[Entry], use: Use | None) -> None:
+        words, now = self._file.words, self._uses
+        for entry in entries:
+            now += 1
+            if entry.record:
+                words[entry.record + 1] = now
+            else:
+                entry.used_at = now
+        self._uses = now
+
+    def removed(self, entry: Entry) -> None:
+        if entry.record:
+            self._file.erase(entry.record)
+            entry.record = 0
+
+
+def restore(index: Index, legacy: Legacy) -> tuple[list[Entry], list[Entry]]:
+    """Publish the entries anew, and record from here on. Also returns those without a parent."""
+    file, stored = legacy.opened.entries, legacy.stored
+    entries = [Entry(record.key, record.extents, 1) for record in stored.values()]
+    by_key, orphans = {entry.key: entry for entry in entries}, []
+    for entry, (place, record) in zip(entries, stored.items(), strict=True):
+        entry.record = place
+        index.entries.add(entry)
+        if parent := by_key.get(record.parent_key):
+            entry.hang_from(parent)
+        elif record.parent_key:
+            orphans.append(entry)
+        index.fill(entry, 1)
+    index.listeners.append(Recorder(file))
+    stamps = np.array([file.words[place + 1] for place in stored], np.uint64)
+    order = stamps.argsort().tolist()
+    for start in range(0, len(order), _REPLAY_ENTRIES):
+        index.use([entries[number] for number in order[start : start + _REPLAY_ENTRIES]])
+    return entries, orphans
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    log.warning("some new chunks will not outlive this server (%s); make room in /dev/shm", cause)

@@ -1,0 +1,59 @@
+"""What earlier servers left, read and checked before anything is done with it."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvshm.shm_layout import arena
+from kvshm.shm_layout.kept import Hold, Note, Opened, Stored
+from kvshm.shm_layout.records import Records, Unusable
+from kvshm.transport.copy.plan import Ints
+
+
+class Legacy:
+    """Records go by their place."""
+
+    def __init__(self, opened: Opened) -> None:
+        self.opened = opened
+        records, self.damaged_entries = _read(opened.entries, Stored | Note)
+        notes = [place for place, record in records.items() if type(record) is not Stored]
+        self.notes: dict[int, Note] = {place: records.pop(place) for place in notes}
+        self.stored: dict[int, Stored] = records
+        self.holds: dict[int, Hold]
+        self.holds, self.damaged_holds = _read(opened.holds, Hold)
+        epochs = {hold.epoch for hold in self.holds.values()}
+        if not epochs <= opened.keys.keys() or (self.damaged_holds and not opened.keys):
+            raise Unusable("a key is missing, without which nobody can tell who still uses it")
+
+        # Every extent of every entry, in the pool's order, and which of `stored` it belongs to.
+        extents = [it.extents for it in self.stored.values()]
+        starts, ends = runs(extents)
+        counts = np.fromiter(map(len, extents), int) // arena.EXTENT.size
+        order = starts.argsort()
+        self.starts, self.ends = starts[order], ends[order]
+        self.owners = np.arange(len(extents)).repeat(counts)[order]
+        _, held_ends = runs([hold.extents for hold in self.holds.values()])
+        if (
+            max(ends.max(initial=0), held_ends.max(initial=0)) > opened.ready_bytes
+            or (self.starts[1:] < self.ends[:-1]).any()
+            or len({it.key for it in self.stored.values()}) < len(self.stored)
+        ):
+            raise Unusable("its records contradict each other")
+
+
+def runs(extents: list[bytes]) -> tuple[Ints, Ints]:
+    """The start and the end of every extent. A lease's are widened to the arena's alignment."""
+    starts, sizes = np.frombuffer(b"".join(extents), "<i8").reshape(-1, 2).T
+    return starts & -arena.ALIGNMENT_BYTES, -(-(starts + sizes) & -arena.ALIGNMENT_BYTES)
+
+
+def _read(file: Records, kinds: Any) -> tuple[dict[int, Any], list[int]]:
+    (found, damaged), decode = file.scan(), msgspec.msgpack.Decoder(kinds).decode
+    records = {}
+    for place, record in found.items():
+        try:
+            records[place] = decode(record)
+        except msgspec.DecodeError:  # a later release's
+            damaged.append(place)
+    return records, damaged

@@ -1,0 +1,169 @@
+"""The control socket, and whether a new client could get through it."""
+
+import contextlib
+import errno
+import logging
+import os
+import resource
+import socket
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+import zmq
+
+from kvshm.shm_layout import segment
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.messages import MAX_MESSAGE_BYTES
+
+log = logging.getLogger(__name__)
+
+# The last descriptors are for telling clients why they are refused, and for the health check.
+_RESERVE = 16
+_MONITOR = "inproc://connections"
+_EVENTS_A_TURN = 256
+_EVENT = struct.Struct("=Hi")  # of a ZMQ monitor: the kind, and the descriptor
+
+
+class Listener:
+    def __init__(self, address: Address, gid: int | None) -> None:
+        self._files: dict[Path, int | None] = {}  # what clients open, and each one's inode
+        self._in_reserve: list[int] = []  # connections, oldest first
+        self._obstacle: str | None = None
+        self._socket_file = Path(address.path) if address.path else None
+        numeric = address.resolve()[0]
+        self._context = zmq.Context()
+        self.socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        self.socket.linger = 200  # for the last replies
+        self.socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self.socket.rcvhwm = 64
+        self.socket.ipv6 = numeric.is_ipv6
+        self.socket.monitor(_MONITOR, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._events = self._context.socket(zmq.PAIR)
+        self._events.rcvhwm = 0  # at a limit ZMQ's thread would block, and `close` behind it
+        self._events.connect(_MONITOR)
+        self.events_fd = self._events.fileno()  # tells only of those since the last was read
+        try:
+            if self._socket_file:
+                _check_vacant(self._socket_file, address)
+            self.socket.bind(numeric.url)
+            if self._socket_file:
+                self.depend_on([self._socket_file])
+                segment.share(self._socket_file, gid)
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            raise _cannot_listen(address, error.errno or 0) from None
+        bound = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = address._replace(port=Address.parse(bound).port)
+
+    def depend_on(self, paths: Iterable[Path]) -> None:
+        self._files.update((path, _inode(path)) for path in paths)
+
+    def check(self) -> None:
+        """Raise if no new client could connect. The log says so once, and when it is over."""
+        obstacle = self._missing_file() or _shortage()
+        if obstacle and obstacle != self._obstacle:
+            log.error("no new client can connect: %s", obstacle)
+        elif self._obstacle and not obstacle:
+            log.warning("new clients can connect again")
+        self._obstacle = obstacle
+        if obstacle:
+            raise Error(obstacle)
+
+    def keep_reserve(self) -> bool:
+        """Hang up on the oldest connections in it, since ZMQ spins when it cannot accept.
+
+        Returns whether it has more to do.
+        """
+        for _ in range(_EVENTS_A_TURN):
+            if not self._events.poll(0):
+                self._thin_out()  # only now are the descriptors known to be current
+                return False
+            kind, fd = _EVENT.unpack(self._events.recv_multipart()[0])
+            if fd in self._in_reserve:
+                self._in_reserve.remove(fd)
+            if kind == zmq.EVENT_ACCEPTED and is_in_reserve(fd):
+                self._in_reserve.append(fd)
+        return True
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self._context.destroy()
+        if (path := self._socket_file) and _inode(path) == self._files.get(path, -1):
+            path.unlink(missing_ok=True)
+
+    def _thin_out(self) -> None:
+        while len(self._in_reserve) > _RESERVE // 2:
+            with contextlib.suppress(Error):
+                self.check()  # for the log
+            with contextlib.suppress(OSError):  # it has just left
+                _hang_up(self._in_reserve.pop(0))
+
+    def _missing_file(self) -> str | None:
+        for path, inode in self._files.items():
+            if _inode(path) != inode:
+                return (
+                    f"the server's {path} has been deleted; restart the server, and if systemd "
+                    "did it at a logout, run it as a system user or set RemoveIPC=no"
+                )
+        return None
+
+
+def is_in_reserve(fd: int) -> bool:
+    """The kernel hands out the lowest free number."""
+    return fd >= _limit() - _RESERVE
+
+
+def _shortage() -> str | None:
+    with contextlib.suppress(OSError):
+        os.close(lowest_free := os.eventfd(0))
+        if not is_in_reserve(lowest_free):
+            return None
+    return (
+        f"the server has nearly all of its {_limit()} descriptors open; close some clients, or "
+        "restart it with a higher ulimit -n (systemd: LimitNOFILE)"
+    )
+
+
+def _limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _inode(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_ino
+    return None
+
+
+def _hang_up(fd: int) -> None:
+    """The descriptor stays ZMQ's, which closes it on seeing the end."""
+    connection = socket.socket(fileno=fd)
+    try:
+        connection.shutdown(socket.SHUT_RDWR)
+    finally:
+        connection.detach()
+
+
+def _check_vacant(path: Path, address: Address) -> None:
+    """ZMQ would replace whatever is there, be it a live server's socket or someone's file."""
+    if not os.path.lexists(path):
+        return
+    if not path.is_socket():
+        raise OSError(errno.EEXIST, "")
+    with contextlib.suppress(ConnectionRefusedError):  # what a killed server left
+        with contextlib.suppress(TimeoutError):
+            address.knock(1.0)
+        raise OSError(errno.EADDRINUSE, "")
+
+
+def _cannot_listen(address: Address, number: int) -> Error:
+    if not address.path:
+        remedy = "stop what is using it, or choose another --port or --host"
+    elif number == errno.EADDRINUSE:
+        remedy = "stop what is using it, or choose another --host"
+    elif number == errno.EPERM:
+        remedy = "give --shm-group one of this user's groups"
+    else:
+        remedy = "give --host a new file's path, in a directory that this user may write"
+    return Error(f"cannot listen on {address.url} ({os.strerror(number)}); {remedy}")

@@ -1,0 +1,64 @@
+"""`kvshm clear`: all of L1 or one model's part, and L2 if asked. Requests are served meanwhile."""
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING
+
+from kvshm.server.cache.index import Index
+from kvshm.server.net.loop import Post
+from kvshm.server.status.miss_analysis import Reuse
+from kvshm.server.status.models import Models
+from kvshm.server.tasks import Steps, Task
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.protocol.messages import Clear, Done
+
+if TYPE_CHECKING:
+    from kvshm.server.l2.tier import Tier
+
+log = logging.getLogger(__name__)
+
+_STEP_ENTRIES = 256
+_MAX_LISTED = 64
+
+
+class Clearing:
+    def __init__(self, index: Index, models: Models, reuse: Reuse, post: Post) -> None:
+        self._index, self._models, self._reuse, self._post = index, models, reuse, post
+
+    def clear(self, request: Clear, l2: "Tier | None") -> Task:
+        namespaces = (b"",) if request.label is None else self._namespaces(request.label)
+        if request.l2 and not l2:
+            raise Error("this server has no L2, so nothing was cleared; leave out --l2")
+        tier = l2 if request.l2 else None
+        with tier.closed_to(namespaces) if tier else contextlib.nullcontext():
+            self._reuse.cleared(namespaces)
+            done = Done((yield from self._sweep(namespaces)))
+            if tier:
+                done.l2_chunks = yield from tier.delete(namespaces)
+        yield done
+        log.info(
+            "cleared %d chunks%s%s",
+            done.chunks,
+            "" if request.label is None else f" of {request.label!r}",
+            f", and {done.l2_chunks} from L2" if tier else "",
+        )
+
+    def _namespaces(self, label: str) -> tuple[bytes, ...]:
+        known = self._models.by_label()
+        for typed in label, label.strip(), label.strip().rstrip("/"):
+            if typed in known:
+                return tuple(known[typed])
+        listed = ", ".join(map(repr, sorted(known)[:_MAX_LISTED])) or "none yet"
+        more = f", and {len(known) - _MAX_LISTED} more" if len(known) > _MAX_LISTED else ""
+        raise Error(
+            f"no model has the label {label!r}, so nothing was cleared; "
+            f"the known labels are: {listed}{more}"
+        )
+
+    def _sweep(self, namespaces: tuple[bytes, ...]) -> Steps[int]:
+        chunks = 0
+        for count, was_whole in enumerate(self._index.sweep(namespaces), 1):
+            chunks += was_whole
+            if not count % _STEP_ENTRIES:
+                yield self._post
+        return chunks

@@ -1,0 +1,43 @@
+"""A numbered feed of the entries that have left L1, for engines that tell routers. No I/O."""
+
+import collections
+import itertools
+
+from kvshm.server.cache.cache import Cache, is_whole
+from kvshm.server.cache.index import Entry, Listener
+from kvshm.server.cache.keys import key_prefixes
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.protocol.messages import KEY_BYTES, MAX_FOLLOWED, Changes, Follow
+
+MAX_REMOVALS = 1 << 15
+
+
+class Removals(Listener):
+    def __init__(self, cache: Cache) -> None:
+        self._index = cache.index
+        self._keys: collections.deque[bytes] = collections.deque(maxlen=MAX_REMOVALS)
+        self._position = 0
+
+    def removed(self, entry: Entry) -> None:
+        if not entry.missing_ranks:
+            self._keys.append(entry.key)
+            self._position += 1
+
+    def changes(self, follow: Follow) -> Changes:
+        if self not in self._index.listeners:  # until someone follows, it costs nothing
+            self._index.listeners.append(self)
+        if sum(len(keys) for _, keys in follow.doubted) > MAX_FOLLOWED * KEY_BYTES:
+            raise Error(f"ask about at most {MAX_FOLLOWED} chunks at a time")
+        present = [
+            entry.key
+            for namespace, keys in follow.doubted
+            for prefix in key_prefixes(namespace)[follow.group : follow.group + 1]
+            for entry in self._index.entries.row(prefix, keys)
+            if entry and not entry.missing_ranks
+        ]
+        count = 0 if follow.position is None else self._position - follow.position
+        if not 0 <= count <= len(self._keys):
+            return Changes(self._position, None, present)
+        newest = itertools.islice(reversed(self._keys), count)
+        gone = [key for key in newest if not is_whole(self._index.entries.get(key))]
+        return Changes(self._position, gone, present)

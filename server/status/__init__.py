@@ -1,0 +1,1 @@
+"""What the server counts and reports, for `kvshm status` and for Prometheus."""

@@ -1,0 +1,129 @@
+"""Who fills L1: a label and a tally for each namespace. No I/O.
+
+A namespace goes by the start of its keys. One that has nothing in L1 is remembered for a while,
+since L2 may still hold its entries.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from kvshm.server.cache.index import Entry, Listener
+from kvshm.shm_layout import arena
+from kvshm.transport.protocol.messages import KEY_BYTES
+
+MAX_EMPTY = 4096
+MAX_ROWS = 256  # in the status
+OTHERS = "(others)"
+_UNLABELLED = "(unlabelled)"
+
+
+def namespace_of(key: bytes) -> bytes:
+    return key[: -KEY_BYTES - 1]
+
+
+@dataclass(slots=True)
+class _Model:
+    label: str = _UNLABELLED
+    engine: str = ""  # the last to use it
+    chunks: int = 0
+    used_bytes: int = 0
+
+    def less(self, parts: list["_Model"]) -> "_Model":
+        chunks = self.chunks - sum(part.chunks for part in parts)
+        return _Model(self.label, "", chunks, self.used_bytes - sum(it.used_bytes for it in parts))
+
+
+class Models(Listener):
+    def __init__(self) -> None:
+        # Told of each namespace's label, and with None that it is forgotten.
+        self.on_label: Callable[[bytes, str | None], None] = lambda namespace, label: None
+        # Least recently used first.
+        self._filled: OrderedDict[bytes, _Model] = OrderedDict()
+        self._empty: OrderedDict[bytes, _Model] = OrderedDict()
+        self._total = _Model(OTHERS)
+        self._total_by_label: dict[str, _Model] = {}
+
+    def name(self, namespace: bytes, label: str, engine: str = "") -> None:
+        """Its first label stays, so that copies of a model under two names do not take turns."""
+        model = self._find(namespace)
+        model.engine = engine
+        (self._filled if model.chunks else self._empty).move_to_end(namespace)
+        if model.label is _UNLABELLED:
+            self._add_to_totals(model.label, -model.chunks, -model.used_bytes)
+            self._add_to_totals(label, model.chunks, model.used_bytes)
+            model.label = label
+            self.on_label(namespace, label)
+
+    def by_label(self) -> dict[str, list[bytes]]:
+        found: dict[str, list[bytes]] = {}
+        for namespace, model in itertools.chain(self._filled.items(), self._empty.items()):
+            found.setdefault(model.label, []).append(namespace)
+        return found
+
+    def engines_in_l1(self) -> set[str]:
+        return {model.engine for _, model in self._newest_filled()}
+
+    def rows(self, engines: Collection[str]) -> list[dict[str, Any]]:
+        """Those in L1 or in use by one of `engines`, largest first, then sums of any rest."""
+        in_use = (item for item in reversed(self._empty.items()) if item[1].engine in engines)
+        shown = [*self._newest_filled(), *itertools.islice(in_use, MAX_ROWS)][:MAX_ROWS]
+        shown.sort(key=lambda item: (-item[1].used_bytes, item[1].label, item[0]))
+        by_label: dict[str, list[_Model]] = {}
+        for _, model in shown:
+            by_label.setdefault(model.label, []).append(model)
+        totals = [it for label in by_label if (it := self._total_by_label.get(label))]
+        rests = [*(it.less(by_label[it.label]) for it in totals), self._total.less(totals)]
+        shown += [(b"", rest) for rest in rests if rest.chunks]
+        return [
+            {
+                "label": model.label,
+                "namespace": namespace.hex(),
+                "chunks": model.chunks,
+                "used_bytes": model.used_bytes,
+            }
+            for namespace, model in shown
+        ]
+
+    def published(self, entry: Entry) -> None:
+        model = self._find(namespace := namespace_of(entry.key))
+        if not model.chunks:
+            self._filled[namespace] = self._empty.pop(namespace)
+        self._count(model, entry, 1)
+
+    def removed(self, entry: Entry) -> None:
+        if not entry.missing_ranks:
+            model = self._filled[namespace := namespace_of(entry.key)]
+            self._count(model, entry, -1)
+            if not model.chunks:
+                self._keep_empty(namespace, self._filled.pop(namespace))
+
+    def _count(self, model: _Model, entry: Entry, sign: int) -> None:
+        size_bytes = sign * arena.total_bytes(entry.extents)
+        model.chunks += sign
+        model.used_bytes += size_bytes
+        self._add_to_totals(model.label, sign, size_bytes)
+
+    def _add_to_totals(self, label: str, chunks: int, size_bytes: int) -> None:
+        if not (own := self._total_by_label.get(label)):
+            own = self._total_by_label[label] = _Model(label)
+        for total in own, self._total:
+            total.chunks += chunks
+            total.used_bytes += size_bytes
+        if not own.chunks:
+            del self._total_by_label[label]
+
+    def _find(self, namespace: bytes) -> _Model:
+        if not (model := self._filled.get(namespace) or self._empty.get(namespace)):
+            self._keep_empty(namespace, model := _Model())
+        return model
+
+    def _keep_empty(self, namespace: bytes, model: _Model) -> None:
+        self._empty[namespace] = model
+        if len(self._empty) > MAX_EMPTY:
+            self.on_label(self._empty.popitem(last=False)[0], None)
+
+    def _newest_filled(self) -> list[tuple[bytes, _Model]]:
+        return list(itertools.islice(reversed(self._filled.items()), MAX_ROWS))

@@ -1,0 +1,167 @@
+"""The client's end of the control channel: finding the server, and a socket to it."""
+
+import contextlib
+import functools
+import itertools
+import os
+import shlex
+from typing import TypeVar
+
+import zmq
+
+from kvshm.shm_layout.errors import Error
+from kvshm.transport.protocol import wire
+from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.messages import Answer, Body, Hello, Refusal, Reply, Welcome
+
+A = TypeVar("A", bound=Answer)
+
+HELLO_TIMEOUT_S = 2.0
+_HELLOS = 10
+_SPARE_DESCRIPTORS = 12  # for a session, and ZMQ's own threads
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)  # enums are slow
+
+
+class Outage(Error):
+    """The server is not answering."""
+
+
+class Absent(Outage):
+    """No server runs at the address, which takes no time to find out again."""
+
+
+class Refused(Error):
+    """The server answered no. It is done with the request, and the session goes on."""
+
+
+class Channel:
+    """For one thread at a time."""
+
+    def __init__(self, address: Address, epoch: int = 0, secret: bytes = b"", session: int = 0):
+        self._credentials = epoch, secret, session
+        self._ids = itertools.count(1)
+        self._timeout_s = 0.0
+        _check_descriptors()
+        self._socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
+        self._socket.linger = 0
+        self._socket.ipv6 = address.is_ipv6
+        self._socket.connect(address.url)
+
+    def fileno(self) -> int:
+        """It tells only of replies that have come since the socket was last used."""
+        return self._socket.fileno()
+
+    def send(self, body: Body) -> int:
+        self.send_together([(body, request_id := next(self._ids))])
+        return request_id
+
+    def receive(self, timeout_s: float = 0) -> Reply | None:
+        """A reply to `send`, which always comes alone."""
+        if not timeout_s:
+            return next(iter(self.receive_together()), None)
+        if timeout_s != self._timeout_s:
+            self._socket.rcvtimeo, self._timeout_s = round(timeout_s * 1000), timeout_s
+        try:
+            return wire.decode_replies(self._socket.recv())[0]
+        except zmq.Again:
+            return None
+
+    def send_together(self, requests: list[tuple[Body, int]]) -> None:
+        """A frame costs far more than a request in it: it wakes two threads on each side."""
+        try:
+            for frame in wire.encode_requests(requests, *self._credentials):
+                self._socket.send(frame, _NOBLOCK)
+        except zmq.Again:
+            raise Error("the server is not reading its requests; check that it runs") from None
+
+    def has_reply(self) -> bool:
+        return has_frame(self._socket)
+
+    def receive_together(self) -> list[Reply]:
+        return wire.decode_replies(self._socket.recv(_NOBLOCK)) if self.has_reply() else []
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def has_frame(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(int(socket.get(_EVENTS)) & _POLLIN)
+
+
+def greet(address: Address) -> tuple[Address, int, Welcome]:
+    """The server's numeric address, its epoch and its greeting."""
+    listener = _find_listener(address)
+    with contextlib.closing(Channel(listener)) as channel:
+        # Asked again and again: a server that exits takes a greeting with it.
+        for _ in range(_HELLOS):
+            channel.send(Hello())
+            if reply := channel.receive(HELLO_TIMEOUT_S / _HELLOS):
+                return listener, reply.epoch, expect(reply.body, Welcome)
+    raise _mute(_find_listener(listener))
+
+
+def expect(answer: Answer, expected: type[A]) -> A:
+    if isinstance(answer, expected):
+        return answer
+    if isinstance(answer, Refusal):
+        raise Refused(answer.reason)
+    raise Error(f"the server sent {type(answer).__name__} for {expected.__name__}; restart it")
+
+
+def silence(address: Address, waited_s: float) -> Outage:
+    return Outage(
+        f"the server at {address.url} gave no answer for {waited_s:g} s; "
+        "resume it if it is stopped, or restart it"
+    )
+
+
+def absence(what: str, address: Address) -> Absent:
+    where = f"--host {shlex.quote(address.url)}" if address.path else f"--port {address.port}"
+    return Absent(f"{what}; start one with `kvshm server {where} --l1-size-gb 4`")
+
+
+def _find_listener(address: Address) -> Address:
+    """ZMQ would wait in silence where a plain connection is refused at once."""
+    _check_descriptors()
+    for candidate in address.resolve():
+        try:
+            candidate.knock(HELLO_TIMEOUT_S)
+        except TimeoutError:  # a server that has been stopped for long has a full backlog
+            raise _mute(candidate) from None
+        except OSError as error:
+            if candidate.path and isinstance(error, PermissionError):
+                raise Error(
+                    f"this user may not open the server's socket {candidate.path}; run both as "
+                    "one user, or start the server with --shm-group and a group of yours"
+                ) from None
+            continue
+        return candidate
+    raise absence(f"no server at {address.url}", address)
+
+
+def _mute(address: Address) -> Outage:
+    return Outage(
+        f"what listens at {address.url} does not answer as a kvshm server; if it is an "
+        "LMCache server or another program, stop it and run `kvshm server` there, and "
+        "if it is a stopped kvshm server, resume it"
+    )
+
+
+def _check_descriptors() -> None:
+    """Ahead of ZMQ, which aborts the process or falls silent when it cannot have one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            for _ in range(_SPARE_DESCRIPTORS):
+                stack.callback(os.close, os.eventfd(0))
+        except OSError as error:
+            raise Error(
+                f"cannot open a socket ({error.strerror}); close some clients, or raise ulimit -n"
+            ) from None
+
+
+@functools.cache
+def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """One per process: a forked child cannot use its parent's."""
+    context = zmq.Context()
+    context.max_sockets = context.get(zmq.SOCKET_LIMIT)  # the default would cap the clients
+    return context

@@ -27,7 +27,7 @@ from kvshm.transport.cuda import driver, ipc
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.protocol.messages import Register
 from kvshm.transport.routes import cuda_ipc
-from kvshm.transport.routes.route import Home
+from kvshm.transport.routes.route import ServerResources
 from tests.cuda import stand_in
 
 PIECES = 10_000
@@ -52,11 +52,13 @@ def measure(rounds):
         pinner = Pinner(Span(pool.address, pool.ready_bytes, SLICE_BYTES), "L1")
         for offset in range(0, pool.ready_bytes, SLICE_BYTES):
             pinner.pin(offset, driver.device_at(0))
-        home = Home(0, 0, None, pool, lambda device: pinner, lambda: None, stack)
+        resources = ServerResources(0, 0, None, pool, lambda device: pinner, lambda: None, stack)
         random = np.random.default_rng(0)
         for layout, regions in LAYOUTS.items():
             export, sizes = worker.apply(_export, [regions]), (regions * _PIECE_BYTES,)
-            server, _ = cuda_ipc.open_server(Register("", "", "cuda_ipc", 0, sizes, export), home)
+            server, _ = cuda_ipc.open_server(
+                Register("", "", "cuda_ipc", 0, sizes, export), resources
+            )
             blocks, chunk_bytes = PIECES // regions, _CHUNK_BLOCKS * regions * _PIECE_BYTES
             chunks = blocks // _CHUNK_BLOCKS
             offsets = random.permutation(2 * chunks)[:chunks] * chunk_bytes

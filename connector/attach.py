@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from kvshm.connector.tensors import PagedTensors
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.channel import Refused
-from kvshm.transport.client.connection import Side
 from kvshm.transport.client.session import Session
 from kvshm.transport.copy import host_copy
 from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.leasing import CopyingSide
 from kvshm.transport.protocol.messages import MAX_LABEL_CHARS, Done, Register
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Route
@@ -90,7 +90,7 @@ def attach(
             raise
         session.connection.timeout_s = timeout_s
         why = "; ".join(failures) or ("the fastest route" if len(routes) > 1 else "as set")
-        level = logging.WARNING if failures and route.copier is Side.BOTH else logging.INFO
+        level = logging.WARNING if failures and route.copier is CopyingSide.BOTH else logging.INFO
         log.log(level, "kvshm: connected to %s on %s (%s)", address.url, route.name, why)
         if host_copy.FALLBACK_NOTICE and not tensors.memory.on_gpu:
             log.warning("kvshm: %s", host_copy.FALLBACK_NOTICE)
@@ -101,7 +101,7 @@ def attach(
 def take_route(
     session: Session, route: Route, register: Register, memory: PagedMemory, device: Device | None
 ) -> None:
-    runs_dma = memory.on_gpu and route.copier is not Side.SERVER
+    runs_dma = memory.on_gpu and route.copier is not CopyingSide.SERVER
     register = replace(
         register, route=route.name, block_bytes=memory.block_bytes, runs_dma=runs_dma
     )

@@ -13,10 +13,10 @@ from kvshm.connector.lookups import Lookups
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.client.connection import Side
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol.address import Address
-from kvshm.transport.protocol.messages import MAX_REASON_CHARS, EngineState, Register, Standing
+from kvshm.transport.protocol.leasing import CopyingSide
+from kvshm.transport.protocol.messages import MAX_REASON_CHARS, EngineReport, EngineState, Register
 
 _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 
@@ -29,15 +29,17 @@ class Endpoint:
     model: str
     engine: str
 
-    def register(self, rank: int = 0, standing: Standing | None = None) -> Register:
+    def register(self, rank: int = 0, engine_report: EngineReport | None = None) -> Register:
         names = attach.label(self.model), attach.label(self.engine)
-        return Register(*names, rank=rank, standing=standing)
+        return Register(*names, rank=rank, engine_report=engine_report)
 
 
-def standing(state: EngineState, reason: str, ranks: int, settings: dict[str, str]) -> Standing:
+def engine_report(
+    state: EngineState, reason: str, ranks: int, settings: dict[str, str]
+) -> EngineReport:
     """A reason may quote anything, and the server takes only so much, and only as UTF-8."""
     text = reason.encode(errors="replace").decode()[:MAX_REASON_CHARS]
-    return Standing(state, text, ranks, settings)
+    return EngineReport(state, text, ranks, settings)
 
 
 def open_lookups(endpoint: Endpoint) -> Lookups:
@@ -47,7 +49,7 @@ def open_lookups(endpoint: Endpoint) -> Lookups:
 
 def report_uncached(endpoint: Endpoint, reason: str) -> Link:
     """Keep the engine in the status of whichever server is there, until the link is closed."""
-    register = endpoint.register(standing=standing("uncached", reason, 0, {}))
+    register = endpoint.register(engine_report=engine_report("uncached", reason, 0, {}))
     return _link(endpoint, attach.attach_for_lookups, register, quiet=True, wait_s=0)
 
 
@@ -60,7 +62,9 @@ def open_transfers(
     up ends soon, whatever the server does.
     """
     routes = attach.routes_for(transport, tensors)
-    routes = [route for route in routes if server_may_write or route.copier is not Side.SERVER]
+    routes = [
+        route for route in routes if server_may_write or route.copier is not CopyingSide.SERVER
+    ]
     if not routes:
         raise Error(
             "this engine may recompute a failed load in the same blocks, which a stalled server "

@@ -48,11 +48,11 @@ class Lookups:
         session = self._link.peek()
         return session.welcome.chunk_tokens if session else None
 
-    def describe(self, standing: m.Standing) -> None:
+    def describe(self, engine_report: m.EngineReport) -> None:
         """Call at each step: a session that was opening meanwhile may have the earlier one."""
-        self._register.standing = standing
-        if self._described != (described := (self.session, standing)):
-            self._described = described if self._send(m.Describe(standing), 0.0) else None
+        self._register.engine_report = engine_report
+        if self._described != (described := (self.session, engine_report)):
+            self._described = described if self._send(m.Describe(engine_report), 0.0) else None
 
     def tell(self, notice: m.Announce | m.Retain | m.EndRetention) -> None:
         """Nobody waits for its answer."""

@@ -13,13 +13,13 @@ from kvshm.connector.link import CLOSED, Link
 from kvshm.connector.tensors import PagedTensors
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client import connection
-from kvshm.transport.client.connection import DMA_GRACE_S
 from kvshm.transport.client.connection import Headless as Headless
 from kvshm.transport.client.session import INHERITED, TICK_S, Session
 from kvshm.transport.copy.plan import Direction, Ints
 from kvshm.transport.cuda.copier import Events
 from kvshm.transport.lane import Lane
 from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.leasing import DMA_GRACE_S
 
 MAX_QUEUED = 4096  # for each direction
 

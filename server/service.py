@@ -15,19 +15,18 @@ from kvshm.server.cache.cache import Cache, entry_bytes, hit_chunks
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.config import Config
 from kvshm.server.l1 import L1
-from kvshm.server.net.loop import Post
 from kvshm.server.optional.announced_stores import Expected
 from kvshm.server.optional.clearing import Clearing
 from kvshm.server.optional.removals import Removals
 from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
 from kvshm.server.status.models import Models
 from kvshm.server.status.report import Stats
-from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
+from kvshm.server.tasks import Post, Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
-from kvshm.transport.client.connection import Side, granted_blocks
 from kvshm.transport.copy.plan import Direction, Wait
 from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.leasing import CopyingSide, granted_blocks
 
 if TYPE_CHECKING:
     from kvshm.server.l2.tier import Tier
@@ -130,12 +129,12 @@ class Service:
 
     def _register(self, number: int, register: m.Register) -> Task:
         yield from self.sessions.register(number, register)
-        if register.standing:
-            yield from self._describe(number, m.Describe(register.standing))
+        if register.engine_report:
+            yield from self._describe(number, m.Describe(register.engine_report))
 
     def _describe(self, number: int, describe: m.Describe) -> Task:
         session = self.sessions.find(number)
-        self.stats.engines.describe(session, describe.standing, self.sessions.present())
+        self.stats.engines.describe(session, describe.engine_report, self.sessions.present())
         yield m.Done()
 
     def _follow(self, number: int, follow: m.Follow) -> Task:
@@ -199,7 +198,7 @@ class Service:
         if any(len(ids) % 8 for ids in copy.block_ids):
             raise Error("block ids must be 64-bit integers")
         grant = yield from self._grant(session, copy.request, copy.whole)
-        held, is_alone = session.held.get(grant.lease), session.route.copier is Side.SERVER
+        held, is_alone = session.held.get(grant.lease), session.route.copier is CopyingSide.SERVER
         if not (held and is_alone):
             yield grant
         if not held:

@@ -18,16 +18,15 @@ from dataclasses import dataclass
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.keep.lease_records import Holds
 from kvshm.server.l1 import L1
-from kvshm.server.net.loop import Post
-from kvshm.server.tasks import Pause, Resume, Task, advance
+from kvshm.server.tasks import Pause, Post, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
-from kvshm.transport.client.connection import DMA_GRACE_S, WINDOW
 from kvshm.transport.copy.plan import Direction, Wait
 from kvshm.transport.lane import Job, Lane
 from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW
 from kvshm.transport.routes import ROUTES
-from kvshm.transport.routes.route import End, Home
+from kvshm.transport.routes.route import RouteEnd, ServerResources
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class ServerSession:
         self.dead_since = math.inf
         self.held: dict[int, Held] = {}
         self.lookup_tokens = self.hit_tokens = 0
-        self.end: End | None = None
+        self.end: RouteEnd | None = None
         self.echo: Wait | None = None  # the server's part in the test copy
         self.on_close = contextlib.ExitStack()
         self.farewells: list[Resume] = []
@@ -195,10 +194,10 @@ class Sessions:
     def _open_route(self, session: ServerSession, register: m.Register) -> None:
         assert session.route and session.route.open_server
         l1 = self._l1.pool, self._l1.start_pinning
-        home = Home(
+        resources = ServerResources(
             self._key.epoch, session.number, self._gid, *l1, session.check, session.on_close
         )
-        session.end, session.echo = session.route.open_server(register, home)
+        session.end, session.echo = session.route.open_server(register, resources)
 
     def _drain(self, session: ServerSession) -> Task:
         if session.lanes:

@@ -7,6 +7,7 @@ thread. Whatever it does or raises, exactly one answer goes out.
 import functools
 import logging
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvshm.shm_layout.errors import Error
@@ -20,6 +21,7 @@ Resume = Callable[..., None]
 Pause = Callable[[Resume], object]
 Steps = Generator[Answer | Pause, Any, T]
 Task = Steps[None]
+Post = Callable[[Callable[[], None]], None]  # hands work from any thread to the loop's
 
 
 def advance(task: Task, respond: Respond | None, value: object = None) -> None:
@@ -36,6 +38,19 @@ def advance(task: Task, respond: Respond | None, value: object = None) -> None:
         refused = refusal(error)
         if respond:
             respond(refused)
+
+
+def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) -> None:
+    """Run `then` on the loop. Leaves no cycle behind, as the server makes no full collections."""
+
+    def finish(done: Future[T]) -> None:
+        try:
+            then(done)
+        finally:
+            if error := done.exception():
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+
+    future.add_done_callback(lambda done: post(functools.partial(finish, done)))
 
 
 def refusal(error: Exception) -> Refusal:

@@ -18,8 +18,8 @@ from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.kept import EVERY_SESSION, Files, Hold, encode
 from kvshm.shm_layout.records import Records
-from kvshm.transport.client.connection import DMA_GRACE_S
 from kvshm.transport.copy.plan import Direction
+from kvshm.transport.protocol.leasing import DMA_GRACE_S
 
 log = logging.getLogger(__name__)
 

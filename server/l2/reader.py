@@ -26,7 +26,7 @@ from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import BadObject, Object, name_of
 from kvshm.server.l2.workers import Workers
-from kvshm.server.net.loop import Post, when_done
+from kvshm.server.tasks import Post, when_done
 from kvshm.transport.protocol.messages import Namespace
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,7 @@ from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import name_start
 from kvshm.server.l2.reader import Reader
 from kvshm.server.l2.writer import Writer
-from kvshm.server.net.loop import Post, when_done
-from kvshm.server.tasks import Steps
+from kvshm.server.tasks import Post, Steps, when_done
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import KEY_BYTES, Namespace, Store
 

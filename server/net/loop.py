@@ -10,8 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import zmq
 
@@ -36,23 +35,8 @@ _YOUNG_COLLECTIONS = 4  # between two of the middle generation
 _BACKLOG, _SHORT_BACKLOG = 16_384, 16
 _BACKLOG_BYTES = 64 << 20
 
-T = TypeVar("T")
-Post = Callable[[Callable[[], None]], None]
 Handler = Callable[[int, Body, Respond], None]
 Glance = Callable[[int, Body], Answer | None]  # changes nothing, so any thread may call it
-
-
-def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) -> None:
-    """Run `then` on the loop. Leaves no cycle behind, as the server makes no full collections."""
-
-    def finish(done: Future[T]) -> None:
-        try:
-            then(done)
-        finally:
-            if error := done.exception():
-                error.__traceback__ = error.__context__ = error.__cause__ = None
-
-    future.add_done_callback(lambda done: post(functools.partial(finish, done)))
 
 
 class _Frame(NamedTuple):

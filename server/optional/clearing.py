@@ -5,10 +5,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from kvshm.server.cache.index import Index
-from kvshm.server.net.loop import Post
 from kvshm.server.status.miss_analysis import Reuse
 from kvshm.server.status.models import Models
-from kvshm.server.tasks import Steps, Task
+from kvshm.server.tasks import Post, Steps, Task
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import Clear, Done
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kvshm.server.sessions import ServerSession
-from kvshm.transport.protocol.messages import Standing
+from kvshm.transport.protocol.messages import EngineReport
 
 _MAX_GONE = 32  # engines that have left, and whose entries may still be there
 _MAX_DIFFERENCES = 8
@@ -14,7 +14,7 @@ _MAX_DIFFERENCES = 8
 class _Engine(NamedTuple):
     label: str
     name: str
-    standing: Standing
+    report: EngineReport
 
 
 class Engines:
@@ -22,9 +22,9 @@ class Engines:
         self._by_session: dict[int, _Engine] = {}  # oldest first
 
     def describe(
-        self, session: ServerSession, standing: Standing, present: list[ServerSession]
+        self, session: ServerSession, report: EngineReport, present: list[ServerSession]
     ) -> None:
-        self._by_session[session.number] = _Engine(session.label, session.engine, standing)
+        self._by_session[session.number] = _Engine(session.label, session.engine, report)
         numbers = {session.number for session in present}
         for number in [it for it in self._by_session if it not in numbers][:-_MAX_GONE]:
             del self._by_session[number]
@@ -36,27 +36,27 @@ class Engines:
         earlier = [it for it in self._by_session.values() if it.name in in_l1]
         # Two kinds of a model are enough for each of its engines to differ from one.
         kinds: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
-        for label, _, standing in *here, *earlier:
-            own, known = standing.settings, kinds[label]
+        for label, _, report in *here, *earlier:
+            own, known = report.settings, kinds[label]
             if own and (not known or (len(known) == 1 and _differences(own, known))):
                 known.append(own)
         return [
             {
                 "label": label,
                 "engine": name,
-                **_state(standing, workers[name]),
-                "differences": _differences(standing.settings, kinds[label]),
+                **_state(report, workers[name]),
+                "differences": _differences(report.settings, kinds[label]),
             }
-            for label, name, standing in here
+            for label, name, report in here
         ]
 
 
-def _state(standing: Standing, workers: int) -> dict[str, str]:
+def _state(report: EngineReport, workers: int) -> dict[str, str]:
     """An engine's scheduler cannot see whether its workers have reached the server."""
-    if standing.state != "uncached" and workers < standing.ranks:
-        reason = f"{workers} of its {standing.ranks} workers are connected; see the engine's log"
+    if report.state != "uncached" and workers < report.ranks:
+        reason = f"{workers} of its {report.ranks} workers are connected; see the engine's log"
         return {"state": "uncached", "reason": reason}
-    return {"state": standing.state, "reason": standing.reason}
+    return {"state": report.state, "reason": report.reason}
 
 
 def _differences(own: dict[str, str], kinds: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvshm.transport.client.channel import Channel
-from kvshm.transport.client.connection import DMA_GRACE_S
+from kvshm.transport.protocol.leasing import DMA_GRACE_S
 from kvshm.transport.protocol.messages import Register
 from kvshm.transport.routes.mapped import SLICE_BYTES
 from tests.cuda import stand_in

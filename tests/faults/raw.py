@@ -66,7 +66,7 @@ def store(count):
 # One of each request that needs the secret.
 GUARDED = [
     REGISTER,
-    m.Describe(m.Standing("caching")),
+    m.Describe(m.EngineReport("caching")),
     m.Probe(),
     m.Heartbeat(),
     m.Lookup(NAMESPACE, keys(1)),

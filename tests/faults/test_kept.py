@@ -17,8 +17,8 @@ from kvshm.server.config import Config
 from kvshm.shm_layout import segment
 from kvshm.shm_layout.kept import Files, Record, encode
 from kvshm.shm_layout.records import Records
-from kvshm.transport.client.connection import DMA_GRACE_S
 from kvshm.transport.protocol import messages, wire
+from kvshm.transport.protocol.leasing import DMA_GRACE_S
 from tests.cuda import stand_in
 from tests.cuda.helpers import CUDA_IPC
 from tests.faults import raw, traps

@@ -13,9 +13,9 @@ from zmq.utils.monitor import recv_monitor_message
 import kvshm
 from kvshm.connector.transfers import MAX_QUEUED
 from kvshm.server.sessions import MAX_LEASES, MAX_SESSIONS, MAX_WAITING
-from kvshm.transport.client.connection import WINDOW
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol import wire
+from kvshm.transport.protocol.leasing import WINDOW
 from tests.faults import raw
 from tests.faults.engine import POOL_CHUNKS, PROMPT_TOKENS, WAIT_S, Engine, tokens
 from tests.faults.raw import NAMESPACE, REGISTER, Raw

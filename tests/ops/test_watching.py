@@ -101,14 +101,14 @@ def test_the_status_leads_with_what_was_loaded_and_says_why_the_rest_missed(watc
 def test_engines_show_with_their_states_and_what_keeps_them_apart(watched):
     server, scrape = watched
     standings = {
-        "short": m.Standing("caching", "", 0, {"max_model_len": "512", "layout": "a"}),
-        "long": m.Standing("caching", "", 0, {"max_model_len": "1024", "layout": ""}),
-        "reset": m.Standing("private", ODD),
-        "workerless": m.Standing("caching", "", 2),
+        "short": m.EngineReport("caching", "", 0, {"max_model_len": "512", "layout": "a"}),
+        "long": m.EngineReport("caching", "", 0, {"max_model_len": "1024", "layout": ""}),
+        "reset": m.EngineReport("private", ODD),
+        "workerless": m.EngineReport("caching", "", 2),
     }
     with contextlib.ExitStack() as stack:
-        for name, standing in standings.items():
-            register = m.Register("llama", name, standing=standing)
+        for name, engine_report in standings.items():
+            register = m.Register("llama", name, engine_report=engine_report)
             session = attach.attach_for_lookups(server.address, 20, register)
             stack.callback(session.leave, Error("over"))
         apart = "it shares nothing with another engine of this model, by max_model_len"

@@ -140,8 +140,8 @@ class Host:
         new.register(register, routes[0])
         return new
 
-    def _open(self, register, home):
-        (client,) = (each for each in self.sessions if each.id == home.session)
+    def _open(self, register, resources):
+        (client,) = (each for each in self.sessions if each.id == resources.session)
         return End(client), None
 
 

@@ -6,20 +6,18 @@ import pytest
 from kvshm import Error
 from kvshm.transport.client.connection import (
     DEADLINE_S,
-    DMA_GRACE_S,
     SILENCE_S,
     SLOWEST_BYTES_PER_S,
     SLOWEST_CHUNKS_PER_S,
     STALL_S,
-    WINDOW,
     Connection,
-    Side,
     State,
     Transfer,
 )
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW, CopyingSide
 
 EPOCH, MIB = 7, 1 << 20
 NAMESPACE = m.Namespace(b"", 16, (m.Group(1, 0, (MIB,)),))
@@ -27,7 +25,7 @@ RESERVED, FOUND = m.Reserved(5, [[0]], b"", 0), m.Found(6, 1, b"")
 
 
 class Rig(Connection):
-    def __init__(self, copier=Side.CLIENT, pool_bytes=1 << 40):
+    def __init__(self, copier=CopyingSide.CLIENT, pool_bytes=1 << 40):
         super().__init__(Address("host", 1), EPOCH, m.Welcome(16, "", 0, pool_bytes), 300)
         self.copier = copier
 
@@ -126,7 +124,7 @@ def test_a_commit_does_not_wait_for_a_transfer_that_has_no_grant():
 
 
 def test_where_the_server_copies_a_load_is_one_request_and_a_store_two():
-    rig = Rig(Side.SERVER)
+    rig = Rig(CopyingSide.SERVER)
     load, _ = rig.load(), rig.store()
     assert rig.sent() == [m.Copy, m.Copy]
     rig.answer(0, m.Found(0, 1, b""))
@@ -158,7 +156,7 @@ def test_a_store_given_up_during_its_copy_is_released():
     assert rig.sent() == [m.Release]
 
 
-@pytest.mark.parametrize("copier", [Side.CLIENT, Side.BOTH])
+@pytest.mark.parametrize("copier", [CopyingSide.CLIENT, CopyingSide.BOTH])
 def test_a_load_given_up_before_its_grant_ends_within_a_second(copier):
     rig = Rig(copier)
     load = rig.load()
@@ -186,7 +184,7 @@ def test_a_transfer_is_overdue_by_its_size(chunks):
 
 @pytest.mark.parametrize("ending", ["farewell", "death"])
 def test_blocks_that_the_server_may_write_are_kept_until_it_cannot(ending):
-    rig = Rig(Side.SERVER)
+    rig = Rig(CopyingSide.SERVER)
     load, store = rig.load(), rig.store()
     rig.sent()
     rig.end(Error("a fault"))
@@ -204,7 +202,7 @@ def test_blocks_that_the_server_may_write_are_kept_until_it_cannot(ending):
 
 
 def test_silence_stalls_it_so_that_nothing_more_is_put_at_risk_and_then_ends_it():
-    rig = Rig(Side.SERVER)
+    rig = Rig(CopyingSide.SERVER)
     rig.heartbeat_interval_s = 0
     rig.pass_time(0)
     rig.pass_time(STALL_S)

@@ -21,22 +21,19 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.transport.client.channel import A, absence, expect, silence
 from kvshm.transport.copy.plan import Direction, Ints
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW, CopyingSide
 
 log = logging.getLogger(__name__)
 
 STALL_S = 0.4  # of silence, after which an engine waits for nothing
 SILENCE_S = 3.0  # after which the connection ends
-DMA_GRACE_S = 2.0  # how long DMA is assumed to be able to outlive its process
 DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its size at the other
 SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
-WINDOW = 16  # transfers that are leased ahead, in each direction
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
 _GATHER_BYTES = 256 << 20  # over the next copy's size: how many requests may wait for its end
 _ABANDONED_S = 0.5
@@ -45,7 +42,6 @@ _UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids
 
 State = enum.Enum("State", "UP STALLED DRAINING DOWN")
 Phase = enum.Enum("Phase", "QUEUED ASKED COPYING CLOSING DONE")
-Side = enum.Enum("Side", "CLIENT SERVER BOTH")  # that copies
 
 
 class Headless(Error):
@@ -98,7 +94,7 @@ class Connection:
         self.address, self.epoch, self.welcome, self.timeout_s = address, epoch, welcome, timeout_s
         self.state = State.UP
         self.ended: Error | None = None
-        self.copier = Side.CLIENT
+        self.copier = CopyingSide.CLIENT
         self.heartbeat_interval_s: float | None = None  # once it has registered
         self.used = False  # since the last tick
         self.views: weakref.WeakSet[object] = weakref.WeakSet()
@@ -140,7 +136,7 @@ class Connection:
         """Whether what there is to send can wait for the end of a small copy that is under way."""
         gathered, ahead = len(self.to_send), self._ahead[direction]
         # Each copy adds a commit and a new request, so half of the window is left to run meanwhile.
-        if self.ended or self.copier is not Side.CLIENT or gathered >= len(ahead):
+        if self.ended or self.copier is not CopyingSide.CLIENT or gathered >= len(ahead):
             return False
         following = next(iter(ahead))
         return following.phase is Phase.COPYING and gathered * following.size_bytes < _GATHER_BYTES
@@ -175,11 +171,11 @@ class Connection:
         lease, is_store = transfer.grant.lease, transfer.direction is Direction.STORE
         if is_store and not error:
             error = _given_up() if transfer.abandoned else self.ended
-        if not error and not is_store and self.copier is Side.CLIENT:
+        if not error and not is_store and self.copier is CopyingSide.CLIENT:
             self.release(lease)
             return self._finish(transfer, transfer.outcome)
         transfer.phase, transfer.outcome = Phase.CLOSING, error or transfer.outcome
-        if self.copier is not Side.BOTH:  # else the server's part may still be running
+        if self.copier is not CopyingSide.BOTH:  # else the server's part may still be running
             self._ahead[transfer.direction].pop(transfer, None)
         self._send(
             m.Commit(lease) if is_store and not error else m.Release(lease, not error), transfer
@@ -238,10 +234,10 @@ class Connection:
                 flying.pop()
                 continue
             ahead[transfer] = transfer.size_bytes
-            if self.copier is Side.CLIENT:
+            if self.copier is CopyingSide.CLIENT:
                 self._send(transfer.request, transfer)
             else:
-                blocks = transfer.block_ids if self.copier is Side.SERVER else ()
+                blocks = transfer.block_ids if self.copier is CopyingSide.SERVER else ()
                 copy = m.Copy(transfer.request, [ids.tobytes() for ids in blocks], transfer.whole)
                 self._send(copy, transfer)
 
@@ -264,7 +260,7 @@ class Connection:
             self._finish(transfer, transfer.outcome)
         elif isinstance(transfer.outcome, Error):
             self.on_copied(transfer, transfer.outcome)
-        elif self.copier is Side.SERVER:
+        elif self.copier is CopyingSide.SERVER:
             self.on_copied(transfer, None)
         else:
             transfer.phase = Phase.COPYING
@@ -297,7 +293,7 @@ class Connection:
 
     def _is_at_risk(self, transfer: Transfer) -> bool:
         """Whether a copy may yet touch its blocks, however long the server has been stopped."""
-        server_writes = self.copier is Side.SERVER and transfer.direction is Direction.LOAD
+        server_writes = self.copier is CopyingSide.SERVER and transfer.direction is Direction.LOAD
         return transfer.phase is Phase.COPYING or (server_writes and self._now < self._released_at)
 
     def _send(self, body: m.Body, asker: Transfer | _Call) -> None:
@@ -315,9 +311,13 @@ class Connection:
             by_size_s += len(flying[0].request.keys) / m.KEY_BYTES / SLOWEST_CHUNKS_PER_S
             flying[0].due = self._now + min(self.timeout_s, by_size_s + self.welcome.l2_deadline_s)
         for transfer in flying.copy():
-            if transfer.abandoned and self.copier is Side.BOTH:  # a ring cannot skip a transfer
+            if (
+                transfer.abandoned and self.copier is CopyingSide.BOTH
+            ):  # a ring cannot skip a transfer
                 transfer.due = min(transfer.due, self._now + _ABANDONED_S)
-            needs_only_answers = self.copier is Side.CLIENT and transfer.phase is not Phase.COPYING
+            needs_only_answers = (
+                self.copier is CopyingSide.CLIENT and transfer.phase is not Phase.COPYING
+            )
             if transfer.abandoned and needs_only_answers and transfer in flying:
                 self._finish(transfer, _given_up())
             elif self._now >= transfer.due:
@@ -339,29 +339,6 @@ class Connection:
             self.used, self._heartbeat_at = False, self._now
             self._silent_since = min(self._silent_since, self._now)
             self.to_send.append((m.Heartbeat(), _HEARTBEAT))
-
-
-def granted_blocks(
-    request: m.Store | m.Retrieve, grant: m.Reserved | m.Found, block_ids: Sequence[Ints]
-) -> Sequence[Ints]:
-    """Of the blocks of all that was offered or asked for, those that the grant covers."""
-    groups = request.namespace.groups
-    if isinstance(grant, m.Found):
-        if grant.chunks * m.KEY_BYTES == len(request.keys):
-            return block_ids
-        return [ids[: grant.chunks * groups[0].entry_blocks] for ids in block_ids]
-    assert isinstance(request, m.Store)
-    if grant.chunks == request.chunks:
-        return block_ids
-    try:
-        return [
-            ids.reshape(-1, group.entry_blocks)[np.searchsorted(offered, granted)].ravel()
-            for group, offered, granted, ids in zip(
-                groups, request.chunks, grant.chunks, block_ids, strict=True
-            )
-        ]
-    except (ValueError, IndexError):
-        raise Error("give a block id for each block of the chunks on offer") from None
 
 
 def _outcome(transfer: Transfer, grant: m.Reserved | m.Found) -> int | Error:

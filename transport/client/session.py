@@ -20,13 +20,14 @@ from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport import lane
 from kvshm.transport.client.channel import A, Channel, expect, greet, silence
-from kvshm.transport.client.connection import SILENCE_S, Connection, State, Transfer, granted_blocks
+from kvshm.transport.client.connection import SILENCE_S, Connection, State, Transfer
 from kvshm.transport.copy.plan import Direction, Wait
 from kvshm.transport.protocol.address import Address
+from kvshm.transport.protocol.leasing import granted_blocks
 from kvshm.transport.protocol.messages import Body, Done, Lookup, Reply
 
 if TYPE_CHECKING:
-    from kvshm.transport.routes.route import End, Route
+    from kvshm.transport.routes.route import RouteEnd, Route
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Session:
         self._listener, self.epoch, self.welcome = greet(address)
         self.connection = Connection(address, self.epoch, self.welcome, timeout_s)
         self.route: Route | None = None
-        self.route_end: End | None = None
+        self.route_end: RouteEnd | None = None
         self.over = threading.Event()  # it has ended, though it may still drain
         self._left = threading.Event()
         self._lanes: dict[Direction, lane.Lane] = {}
@@ -60,7 +61,7 @@ class Session:
     def ended(self) -> Error | None:
         return self.connection.ended
 
-    def take_route(self, route: "Route", end: "End | None") -> None:
+    def take_route(self, route: "Route", end: "RouteEnd | None") -> None:
         if end:
             self._lanes = {direction: lane.Lane(direction) for direction in Direction}
         self.route, self.route_end, self.connection.copier = route, end, route.copier
@@ -238,7 +239,7 @@ class Session:
         self._left.set()
 
 
-def _begin(end: "End", transfer: Transfer) -> Wait:
+def _begin(end: "RouteEnd", transfer: Transfer) -> Wait:
     grant = transfer.grant
     block_ids = granted_blocks(transfer.request, grant, transfer.block_ids)
     return end.begin(transfer.direction, grant.lease, grant.extents, block_ids)

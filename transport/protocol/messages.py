@@ -80,7 +80,7 @@ class Retention(Struct, frozen=True, array_like=True):
 Retentions = Annotated[list[Retention], Meta(max_length=32)]
 
 
-class Standing(Struct, frozen=True, array_like=True):
+class EngineReport(Struct, frozen=True, array_like=True):
     """What an engine says of itself. `settings` are those that its namespace depends on."""
 
     state: EngineState
@@ -124,11 +124,11 @@ class Register(Message):
     block_bytes: Annotated[tuple[Count, ...], PerGroup] = ()
     cuda: CudaExport | None = None
     runs_dma: bool = False  # the client does, so its writes may land even after its death
-    standing: Standing | None = None  # from an engine's scheduler
+    engine_report: EngineReport | None = None  # from an engine's scheduler
 
 
 class Describe(Message):
-    standing: Standing
+    engine_report: EngineReport
 
 
 class Probe(Message):

@@ -1,14 +1,20 @@
 """The routes that the payload can take, fastest first."""
 
-from kvshm.transport.client.connection import Side
+from kvshm.transport.protocol.leasing import CopyingSide
 from kvshm.transport.routes import cuda_ipc, mapped, ring
 from kvshm.transport.routes.route import Route
 
 ROUTES: dict[str, Route] = {
     route.name: route
     for route in (
-        Route("cuda_ipc", Side.SERVER, cuda_ipc.open_client, cuda_ipc.open_server, needs_gpu=True),
-        Route("mapped", Side.CLIENT, mapped.open_client),
-        Route("ring", Side.BOTH, ring.open_client, ring.open_server, may_map_l1=False),
+        Route(
+            "cuda_ipc",
+            CopyingSide.SERVER,
+            cuda_ipc.open_client,
+            cuda_ipc.open_server,
+            needs_gpu=True,
+        ),
+        Route("mapped", CopyingSide.CLIENT, mapped.open_client),
+        Route("ring", CopyingSide.BOTH, ring.open_client, ring.open_server, may_map_l1=False),
     )
 }

@@ -10,7 +10,7 @@ from kvshm.transport.cuda import ipc, probe
 from kvshm.transport.cuda.copier import open_copiers
 from kvshm.transport.cuda.driver import Device, device_with
 from kvshm.transport.protocol.messages import Done, Probe, Register
-from kvshm.transport.routes.route import Direct, End, Home
+from kvshm.transport.routes.route import Direct, RouteEnd, ServerResources
 
 
 def open_client(
@@ -22,12 +22,12 @@ def open_client(
     probe.check_echo(lambda: session.call(Probe(), Done), device, remedy)
 
 
-def open_server(register: Register, home: Home) -> tuple[End, Wait]:
+def open_server(register: Register, resources: ServerResources) -> tuple[RouteEnd, Wait]:
     if not (export := register.cuda):
         raise Error("a cuda_ipc registration needs its handles")
     device = device_with(export.device_uuid)
     bases = [
-        home.on_close.enter_context(ipc.open_allocation(a, device)) for a in export.allocations
+        resources.on_close.enter_context(ipc.open_allocation(a, device)) for a in export.allocations
     ]
     memory = ipc.import_memory(export, bases)
     if memory.block_bytes != register.block_bytes:
@@ -39,5 +39,5 @@ def open_server(register: Register, home: Home) -> tuple[End, Wait]:
         with ipc.open_allocation(export.probe, device) as address:
             probe.echo(address, device)
 
-    copiers = open_copiers(device, home.on_close)
-    return Direct(memory, home.pool, copiers, (home.start_pinning(device), device)), echo
+    copiers = open_copiers(device, resources.on_close)
+    return Direct(memory, resources.pool, copiers, (resources.start_pinning(device), device)), echo

@@ -19,14 +19,14 @@ from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.lane import start_thread
 from kvshm.transport.protocol.messages import Done, Register
-from kvshm.transport.routes.route import Direct, End
+from kvshm.transport.routes.route import Direct, RouteEnd
 
 SLICE_BYTES = 8 << 20  # pinning one holds up the engine's own CUDA calls
 
 
 def open_client(
     session: Session, register: Register, memory: PagedMemory, device: Device | None
-) -> End:
+) -> RouteEnd:
     pool = Pool.open(session.epoch)  # on the CPU, reading its header is the test
     if device:
         end = _open_for_dma(session, memory, pool, device)
@@ -38,7 +38,7 @@ def open_client(
     return end
 
 
-def _open_for_dma(session: Session, memory: PagedMemory, pool: Pool, device: Device) -> End:
+def _open_for_dma(session: Session, memory: PagedMemory, pool: Pool, device: Device) -> RouteEnd:
     def pin(offset: int) -> None:
         started_at = time.monotonic()
         pinner.pin(offset, device)

@@ -23,7 +23,7 @@ from kvshm.transport.cuda.copier import CudaCopier
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.protocol.messages import Done, Probe, Register
-from kvshm.transport.routes.route import End, Home
+from kvshm.transport.routes.route import RouteEnd, ServerResources
 
 _PROBE_BYTES = 4096
 _WAIT_S = 0.05
@@ -112,7 +112,7 @@ class _RingEnd:
 
 def open_client(
     session: Session, register: Register, memory: PagedMemory, device: Device | None
-) -> End:
+) -> RouteEnd:
     def check() -> None:
         session.check()
         if probed.done():
@@ -151,13 +151,13 @@ def open_client(
     return _RingEnd(pumps, blocks)
 
 
-def open_server(register: Register, home: Home) -> tuple[End, Wait]:
+def open_server(register: Register, resources: ServerResources) -> tuple[RouteEnd, Wait]:
     pumps = {}
     for direction in Direction:
-        ring = Ring.create(_name(home.epoch, home.session, direction), home.epoch, home.gid)
-        home.on_close.callback(ring.close)
-        home.on_close.callback(ring.unlink)
-        pumps[direction] = _Pump(ring, direction is Direction.LOAD, home.check, lambda _: None)
+        ring = Ring.create(_name(resources.epoch, resources.session, direction), resources.epoch, resources.gid)
+        resources.on_close.callback(ring.close)
+        resources.on_close.callback(ring.unlink)
+        pumps[direction] = _Pump(ring, direction is Direction.LOAD, resources.check, lambda _: None)
         if register.runs_dma:  # which one thread cannot keep up with
             pumps[direction].copier = host_copy.submit
 
@@ -168,7 +168,7 @@ def open_server(register: Register, home: Home) -> tuple[End, Wait]:
         for pump in pumps.values():
             _pass_page(pump, page)
 
-    l1 = Span(home.pool.address, home.pool.size_bytes)
+    l1 = Span(resources.pool.address, resources.pool.size_bytes)
     return _RingEnd(pumps, lambda extents, _: Pieces.from_extents(extents, l1)), echo
 
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport.client.connection import Side
 from kvshm.transport.client.session import Session
 from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.copy.plan import Copier, Direction, Ints, Span, Wait
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
 from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.leasing import CopyingSide
 
 
-class End(Protocol):
+class RouteEnd(Protocol):
     """It copies for two threads, one for each direction."""
 
     instant_bytes: int  # a copy this small never waits, and is not worth a hand-over
@@ -25,7 +25,7 @@ class End(Protocol):
         """Nothing touches the extents or the blocks once this has raised, or its wait is over."""
 
 
-class Home(NamedTuple):
+class ServerResources(NamedTuple):
     """What the server offers to its end of a route."""
 
     epoch: int
@@ -39,11 +39,11 @@ class Home(NamedTuple):
 
 class Route(NamedTuple):
     name: m.Route
-    copier: Side
+    copier: CopyingSide
     # Registers a fresh session, which then owns the end, and runs the test copy.
-    open_client: Callable[[Session, m.Register, PagedMemory, Device | None], End | None]
+    open_client: Callable[[Session, m.Register, PagedMemory, Device | None], RouteEnd | None]
     # Also gives the server's part in the test copy.
-    open_server: Callable[[m.Register, Home], tuple[End, Wait]] | None = None
+    open_server: Callable[[m.Register, ServerResources], tuple[RouteEnd, Wait]] | None = None
     needs_gpu: bool = False
     may_map_l1: bool = True
 

@@ -231,7 +231,7 @@ class SchedulerSide(Side):
     def _describe(self) -> None:
         own, ranks = self._namespaces, self._model.ranks
         reason = own.reason or self._eligibility.limit
-        self._lookups.describe(engine.standing(own.state, reason, ranks, own.settings))
+        self._lookups.describe(engine.engine_report(own.state, reason, ranks, own.settings))
 
     def _loadable_tokens(self, tracked: Tracked, now: float) -> int | None:
         if self._namespaces.is_about_to_open:

@@ -13,6 +13,7 @@ from kvshm.connector.lookups import Lookups
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.leasing import CopyingSide
@@ -28,6 +29,7 @@ class Endpoint:
     heartbeat_interval_s: float
     model: str
     engine: str
+    runtime: Runtime = Runtime()  # noqa: RUF009 (immutable)
 
     def register(self, rank: int = 0, engine_report: EngineReport | None = None) -> Register:
         names = attach.label(self.model), attach.label(self.engine)

@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import logging
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +17,11 @@ from kvshm.server.l1 import L1
 from kvshm.server.optional.announced_stores import Expected
 from kvshm.server.optional.clearing import Clearing
 from kvshm.server.optional.removals import Removals
+from kvshm.server.runtime import Runtime
 from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
 from kvshm.server.status.models import Models
 from kvshm.server.status.report import Stats
-from kvshm.server.tasks import Post, Respond, Resume, Steps, Task, advance
+from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
 from kvshm.transport.copy.plan import Direction, Wait
@@ -42,11 +42,11 @@ class Service:
         config: Config,
         key: Key,
         l1: L1,
-        post: Post,
-        clock: Callable[[], float] = time.monotonic,
+        runtime: Runtime,
     ) -> None:
+        post, clock = runtime.post, runtime.clock
         self.cache = Cache(config.eviction_policy, clock)
-        self.sessions = Sessions(key, config.gid, self.cache, l1, post, clock)
+        self.sessions = Sessions(key, config.gid, self.cache, l1, runtime)
         self.models = Models()
         self.cache.index.listeners.append(self.models)
         self.stats = Stats(config, self.cache, l1, self.sessions, self.models)

@@ -12,20 +12,19 @@ import enum
 import functools
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.keep.lease_records import Holds
 from kvshm.server.l1 import L1
-from kvshm.server.tasks import Pause, Post, Resume, Task, advance
+from kvshm.server.runtime import Runtime
+from kvshm.server.tasks import Pause, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport.copy.plan import Direction, Wait
-from kvshm.transport.lane import Job, Lane
+from kvshm.transport.lane import Job
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW
-from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import RouteEnd, ServerResources
 
 log = logging.getLogger(__name__)
@@ -50,11 +49,13 @@ class Held:
 
 
 class ServerSession:
-    def __init__(self, number: int, register: m.Register, post: Post, holds: Holds | None) -> None:
+    def __init__(
+        self, number: int, register: m.Register, runtime: Runtime, holds: Holds | None
+    ) -> None:
         self.number, self.state = number, State.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
         self.route_name, self.block_bytes = register.route, register.block_bytes
-        self.route = ROUTES.get(register.route or "")
+        self.route = runtime.routes.get(register.route or "")
         self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0
         self.dead_since = math.inf
         self.held: dict[int, Held] = {}
@@ -64,13 +65,15 @@ class ServerSession:
         self.on_close = contextlib.ExitStack()
         self.farewells: list[Resume] = []
         self.jobs = 0
-        self._post = post
+        self._post = runtime.post
         # A ring's client never touches L1, and the server's part of its copies dies with it.
         self._holds = holds if self.route and self.route.may_map_l1 else None
         self._has_dma = bool(register.runs_dma or register.cuda)  # its own, or the server's for it
         # A thread for each direction: a load never queues behind a store or a stopped peer.
         copies_here = self.route and self.route.open_server
-        self.lanes = {direction: Lane(direction) for direction in Direction if copies_here}
+        self.lanes = {
+            direction: runtime.open_lane(direction) for direction in Direction if copies_here
+        }
 
     def check(self) -> None:
         if self.state is not State.ACTIVE:
@@ -125,11 +128,10 @@ class Sessions:
         gid: int | None,
         cache: Cache,
         l1: L1,
-        post: Post,
-        clock: Callable[[], float],
+        runtime: Runtime,
     ) -> None:
         self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
-        self._post, self._clock = post, clock
+        self._runtime, self._clock = runtime, runtime.clock
         self.holds: Holds | None = None  # of a kept pool
         self._all: dict[int, ServerSession] = {}
         self._stopping = False
@@ -152,7 +154,7 @@ class Sessions:
         self.check_open()
         if number == SERVER or number in self._all or not self._key.is_alive(number):
             raise Error("a session registers once, and only while it holds its lock")
-        session = self._all[number] = ServerSession(number, register, self._post, self.holds)
+        session = self._all[number] = ServerSession(number, register, self._runtime, self.holds)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)
             if error := (yield session.on_lane(Direction.LOAD, lambda: opening)):

@@ -15,6 +15,7 @@ from kvshm.server.l1 import L1, gib
 from kvshm.server.net.http import Web
 from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
+from kvshm.server.runtime import Runtime
 from kvshm.server.service import Service
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout.errors import Error
@@ -50,7 +51,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         stack.callback(key_module.unlink_epoch, key.epoch)
         signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
-        service = Service(config, key, l1, loop.post)
+        service = Service(config, key, l1, Runtime(loop.post))
         if keeper:
             keeper.adopt(key, service)
         if config.l2_url is not None:

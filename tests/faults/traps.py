@@ -93,7 +93,9 @@ def watch_server():
         def answer(reply):
             action = _spring("answering", subject)
             if action == "delay":
-                threading.Timer(DELAY_S, service.sessions._post, [lambda: respond(reply)]).start()
+                threading.Timer(
+                    DELAY_S, service.sessions._runtime.post, [lambda: respond(reply)]
+                ).start()
                 return
             for _ in range({"drop": 0, "duplicate": 2}.get(action, 1)):
                 respond(reply)

@@ -19,8 +19,8 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from kvshm.connector.vllm.step_messages import Jobs
 from tests.simulation.core import Core
-from tests.simulation.host import POISON
 from tests.simulation.pages import UNDRAFTED, Pages
+from tests.simulation.server import POISON
 
 FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
 

@@ -15,27 +15,20 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-
 from kvshm.connector import attach, engine, link, transfers
-from kvshm.server import sessions, tasks
-from kvshm.server.config import Config
-from kvshm.server.service import Service
+from kvshm.server import tasks
 from kvshm.shm_layout import errors
-from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import SERVER
 from kvshm.transport import lane
 from kvshm.transport.client import connection, session
 from kvshm.transport.client.channel import Absent, Outage
+from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.copy import host_copy
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Direct
-
-POISON = -1
-_EXPECTED_REFUSALS = "the copy failed", m.NO_SESSION
+from tests.simulation.server import Server
 
 
 class Host:
@@ -54,8 +47,9 @@ class Host:
         self.seen = collections.Counter()
         self.check_commit = lambda store, rank, chunks, payload: None
         self._numbers, self._faults = itertools.count(1), []
-        self._routes = {**ROUTES, "cuda_ipc": ROUTES["cuda_ipc"]._replace(open_server=self._open)}
+        self.routes = {**ROUTES, "cuda_ipc": ROUTES["cuda_ipc"]._replace(open_server=self._open)}
         self.eviction_policy = "LRU"
+        self.runtime = Runtime(lambda: self.now, self._sleep)
         self.start()
 
     @contextlib.contextmanager
@@ -65,9 +59,7 @@ class Host:
         patches = [
             *((module, "time", clock) for module in _clock_readers()),
             *((module, "log", log) for module in (errors, tasks)),
-            (sessions, "Lane", lambda name: Thread(self, self.server)),
             (transfers, "Lane", lambda name: Thread(self)),
-            (sessions, "ROUTES", self._routes),
             (engine, "Transfers", Transfers),
             (engine, "Link", functools.partial(Link, self)),
             (attach, "attach", self._attach),
@@ -83,6 +75,9 @@ class Host:
     def start(self):
         self.server, self.stalled_since = Server(self, next(self._numbers)), None
         self.cache, self.l1 = self.server.service.cache, self.server.l1
+
+    def open_server_lane(self, name):
+        return Thread(self, self.server)
 
     def kill(self):
         self.server = self.cache = self.stalled_since = None
@@ -143,61 +138,6 @@ class Host:
     def _open(self, register, resources):
         (client,) = (each for each in self.sessions if each.id == resources.session)
         return End(client), None
-
-
-class Server:
-    """One run of it."""
-
-    def __init__(self, host, epoch):
-        self.host, self.epoch = host, epoch
-        self.l1 = np.full(host.l1_bytes, POISON, np.int8)
-        self.pool = SimpleNamespace(address=self.l1.ctypes.data, ready_bytes=host.l1_bytes)
-        l1 = SimpleNamespace(pool=self.pool, capacity_bytes=host.l1_bytes, start_pinning=None)
-        config = Config(1, chunk_size=host.chunk_tokens, eviction_policy=host.eviction_policy)
-        self.service = Service(config, self, l1, lambda work: work(), lambda: host.now)
-        self.service.grow()
-
-    @property
-    def answers(self):
-        return self.host.server is self and self.host.answers
-
-    def is_alive(self, holder):
-        """As the key segment's locks would say."""
-        if holder == SERVER:
-            return self.host.server is self
-        return any(each.id == holder for each in self.host.sessions)
-
-    def handle(self, number, body, request_id, deliver):
-        host, request = self.host, body.request if isinstance(body, m.Copy) else body
-        index = self.service.cache.index
-        if (
-            isinstance(request, m.Retrieve)
-            and index.entries
-            and host.rng.random() < host.eviction_rate
-        ):
-            index.drop(host.rng.choice([*index.entries.values()]))
-        if isinstance(body, m.Commit):
-            self._check_commit(self.service.sessions.find(number), body.lease)
-
-        def respond(answer):
-            refused = isinstance(answer, m.Refusal)
-            if refused and not any(reason in answer.reason for reason in _EXPECTED_REFUSALS):
-                host._faults.append(f"the server refused {body}: {answer.reason}")
-            if isinstance(answer, m.Found):
-                host.seen["evictions before a load"] += answer.chunks * m.KEY_BYTES < len(
-                    request.keys
-                )
-            if request_id or refused:
-                deliver(m.Reply(request_id, self.epoch, answer))
-
-        self.service.handle(number, body, respond)
-
-    def _check_commit(self, peer, number):
-        if held := peer.held.get(number):
-            parts = [self.l1[at : at + size] for at, size in EXTENT.iter_unpack(held.lease.extents)]
-            payload = b"".join(part.tobytes() for part in parts)
-            self.host.check_commit(held.store, peer.rank, held.lease.chunks, payload)
-            self.host.seen["commits"] += 1
 
 
 class Transfers(transfers.Transfers):

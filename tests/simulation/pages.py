@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.simulation.configs import Layer
-from tests.simulation.host import POISON
+from tests.simulation.server import POISON
 
 UNDRAFTED = POISON - 1  # where the drafter was skipped, and all that it wrote after reading that
 

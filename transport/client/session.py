@@ -27,7 +27,7 @@ from kvshm.transport.protocol.leasing import granted_blocks
 from kvshm.transport.protocol.messages import Body, Done, Lookup, Reply
 
 if TYPE_CHECKING:
-    from kvshm.transport.routes.route import RouteEnd, Route
+    from kvshm.transport.routes.route import Route, RouteEnd
 
 log = logging.getLogger(__name__)
 

@@ -154,7 +154,9 @@ def open_client(
 def open_server(register: Register, resources: ServerResources) -> tuple[RouteEnd, Wait]:
     pumps = {}
     for direction in Direction:
-        ring = Ring.create(_name(resources.epoch, resources.session, direction), resources.epoch, resources.gid)
+        ring = Ring.create(
+            _name(resources.epoch, resources.session, direction), resources.epoch, resources.gid
+        )
         resources.on_close.callback(ring.close)
         resources.on_close.callback(ring.unlink)
         pumps[direction] = _Pump(ring, direction is Direction.LOAD, resources.check, lambda _: None)

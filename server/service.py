@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from kvshm.server.status.report import Stats
 from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import Key
-from kvshm.transport.copy.plan import Direction, Wait
+from kvshm.transport.copy.plan import Direction, Ints, Wait
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import CopyingSide, granted_blocks
 
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _GLANCE_ENTRIES = 16_384
+
+Grant = m.Reserved | m.Found
 
 
 class Service:
@@ -130,7 +132,8 @@ class Service:
     def _register(self, number: int, register: m.Register) -> Task:
         yield from self.sessions.register(number, register)
         if register.engine_report:
-            yield from self._describe(number, m.Describe(register.engine_report))
+            session = self.sessions.find(number)
+            self.stats.engines.describe(session, register.engine_report, self.sessions.present())
 
     def _describe(self, number: int, describe: m.Describe) -> Task:
         session = self.sessions.find(number)
@@ -193,41 +196,66 @@ class Service:
 
     def _copy(self, number: int, copy: m.Copy) -> Task:
         session = self._active(number)
-        if not (session.route and (end := session.end)):
+        if not (session.route and session.end):
             raise Error("the server has no part in this route's copies")
         if any(len(ids) % 8 for ids in copy.block_ids):
             raise Error("block ids must be 64-bit integers")
         grant = yield from self._grant(session, copy.request, copy.whole)
-        held, is_alone = session.held.get(grant.lease), session.route.copier is CopyingSide.SERVER
-        if not (held and is_alone):
+        if not grant.lease:  # there is nothing to copy
             yield grant
-        if not held:
-            return
+        elif session.route.copier is CopyingSide.SERVER:
+            yield from self._copy_alone(session, copy, grant)
+        else:
+            yield from self._copy_with_client(session, grant)
+
+    def _copy_alone(self, session: ServerSession, copy: m.Copy, grant: Grant) -> Task:
+        """The server reaches the client's blocks, and answers when the copy has ended."""
+        held = session.held[grant.lease]
+        offered = [np.frombuffer(ids, "<i8") for ids in copy.block_ids]
+        blocks = functools.partial(granted_blocks, copy.request, grant, offered)
+        error = yield from self._run_copy(session, grant.lease, blocks)
+        if error:
+            yield m.Refusal(str(error))
+        elif held.store:  # its lease lasts until the client commits
+            yield replace(grant, extents=b"")
+        else:
+            if grant.lease in session.held:
+                self.cache.release(session.let_go(grant.lease))
+            yield replace(grant, lease=0, extents=b"")
+            self._count(session, held, held.loaded_tokens)
+
+    def _copy_with_client(self, session: ServerSession, grant: Grant) -> Task:
+        """The client needs the grant to do its part, so the answer goes out before the copy.
+
+        That answer cannot tell of a failure. The client learns of one from its `Commit` or
+        `Release`, which waits for this copy and is refused if the lease has gone.
+        """
+        yield grant
+        if (yield from self._run_copy(session, grant.lease, tuple)):
+            self.sessions.dismiss(session)  # or the client's part could wait for ever
+
+    def _run_copy(
+        self, session: ServerSession, number: int, blocks: Callable[[], Sequence[Ints]]
+    ) -> Steps[Error | None]:
+        """Run the server's part of a copy on the session's thread. A failure ends the lease."""
+        held, end = session.held[number], session.end
+        lease = held.lease
+        assert end
 
         def begin() -> Wait:
             session.check()
-            offered = [np.frombuffer(ids, "<i8") for ids in copy.block_ids]
-            blocks = granted_blocks(copy.request, grant, offered) if is_alone else ()
-            return end.begin(lease.direction, grant.lease, lease.extents, blocks)
+            return end.begin(lease.direction, number, lease.extents, blocks())
 
-        held.use, lease = Use.COPYING, held.lease
-        error = yield session.on_lane(lease.direction, begin)
+        held.use = Use.COPYING
+        error: Error | None = yield session.on_lane(lease.direction, begin)
         held.use = Use.COPIED
-        if error or (is_alone and not held.store):
-            self.cache.release(session.let_go(grant.lease))
-        if resume := held.after_copy:
-            held.after_copy = None
-            resume()
         if error:
-            yield m.Refusal(str(error))
             log.warning("a %s for %r failed: %s", lease.direction, session.label, error)
-            if not is_alone:  # the client's part would wait for ever
-                self.sessions.dismiss(session)
-        elif is_alone and held.store:
-            yield replace(grant, extents=b"")
-        elif is_alone:
-            yield replace(grant, lease=0, extents=b"")
-            self._count(session, held, held.loaded_tokens)
+            self.cache.release(session.let_go(number))
+        resume, held.after_copy = held.after_copy, None
+        if resume:
+            resume()
+        return error
 
     def _commit(self, number: int, commit: m.Commit) -> Task:
         session = self._active(number)
@@ -245,8 +273,11 @@ class Service:
 
     def _release(self, number: int, release: m.Release) -> Task:
         session = self.sessions.find(number)
-        if held := (yield from _when_idle(session, release.lease)):  # else its copy has failed
+        held = yield from _when_idle(session, release.lease)
+        if held:
             self.cache.release(session.let_go(release.lease))
+        elif release.used:
+            raise Error("the server's part of this load failed or was cut off; its log says why")
         yield m.Done()
         if held and release.used and not held.store:
             self._count(session, held, held.loaded_tokens)

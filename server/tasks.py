@@ -27,17 +27,20 @@ Post = Callable[[Callable[[], None]], None]  # hands work from any thread to the
 def advance(task: Task, respond: Respond | None, value: object = None) -> None:
     """Run a task up to its next pause. Without `respond`, it has answered already."""
     try:
-        while not callable(step := task.send(value)):
-            unanswered, respond, value = respond, None, None
-            if unanswered:
-                unanswered(step)
+        step = task.send(value)
+        if not callable(step):
+            assert respond, "a task answered twice"
+            answer, respond = respond, None
+            answer(step)
+            return advance(task, None)
         step(functools.partial(advance, task, respond))
     except StopIteration:
         assert not respond, "a task ended without an answer"
     except Exception as error:
-        refused = refusal(error)
         if respond:
-            respond(refused)
+            respond(refusal(error))
+        else:
+            log.exception("a request failed after its answer had gone out")
 
 
 def when_done(future: Future[T], post: Post, then: Callable[[Future[T]], None]) -> None:

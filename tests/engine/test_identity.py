@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import time
 from types import SimpleNamespace
@@ -19,6 +20,8 @@ from kvshm.shm_layout.errors import Error
 from tests.engine.configs import build_config, declared_fields, identify
 from tests.engine.harness import Host
 from tests.engine.release_0_1_0 import cases as released
+from tests.engine.release_0_2_0 import cases as released_0_2_0
+from tests.engine.release_0_2_0 import weightless
 from tests.support import releases
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
@@ -134,19 +137,19 @@ def release(request):
 
 
 @pytest.fixture(scope="module")
-def processes(release, host, other_host, tmp_path_factory):
-    """Two processes of a release. On 0.32 they share nothing, not even Python's hash seed."""
+def release_hosts(release, hosts, tmp_path_factory):
+    """On 0.32 the two share nothing, not even Python's hash seed. Elsewhere they are one."""
     if release == releases.INSTALLED:
-        with host.fork() as one, other_host.fork() as two:
-            yield one, two
+        yield hosts
         return
-    env = releases.environment(release) | ({"PYTHONHASHSEED": "0"} if release < "0.29" else {})
-    with (
-        Host(tmp_path_factory.mktemp("host"), env) as own,
-        own.fork() as one,
-        own.fork() as two,
-    ):
-        assert one.call(version).startswith(release)
+    with Host(tmp_path_factory.mktemp("host"), releases.sharing_environment(release)) as own:
+        assert own.run(version).startswith(release)
+        yield own, own
+
+
+@pytest.fixture(scope="module")
+def processes(release_hosts):
+    with release_hosts[0].fork() as one, release_hosts[1].fork() as two:
         yield one, two
 
 
@@ -214,6 +217,17 @@ def test_the_identities_of_release_0_1_0_stand(release, processes):
         for name, case in released.CONFIGURATIONS.items()
     }
     assert found == golden
+
+
+def test_the_identities_of_release_0_2_0_stand(release, processes):
+    golden = json.loads(released_0_2_0.IDENTITIES.read_text())[release]
+    assert released_0_2_0.identities(processes[0], release) == golden
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="a key names the processor")
+def test_the_keys_of_release_0_2_0_stand(release, release_hosts, tmp_path):
+    golden = json.loads(released_0_2_0.KEYS.read_text())[release]
+    assert weightless.stored_objects(release_hosts[0], release, tmp_path) == golden
 
 
 @pytest.mark.parametrize("case", SAME)

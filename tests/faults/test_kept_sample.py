@@ -3,16 +3,13 @@
 `python -m tests.faults.test_kept_sample` wrote it. Never write it again: add one for a new version.
 """
 
-import io
-import tarfile
 import tempfile
 from pathlib import Path
 
 import torch
 
 import kvshm
-from kvshm.shm_layout import segment
-from tests.support.kept import files_of, own_name
+from tests.support.kept import own_name, pack, unpacked
 from tests.support.servers import ServerProcess
 
 SAMPLE = Path(__file__).with_name("kept_pool_1.tar.gz")
@@ -36,10 +33,7 @@ def contents(number, kv):
 
 
 def test_the_sample_opens(start_server):
-    with own_name() as name, tarfile.open(SAMPLE) as archive:
-        for member in archive:
-            path = segment.DIRECTORY / f"kvshm-kept-{name}.{member.name}"
-            path.write_bytes(archive.extractfile(member).read())
+    with unpacked(SAMPLE) as name:
         server = start_server("--keep-l1", name, *FLAGS, chunk_size=CHUNK_TOKENS)
         status = server.status()
         assert (status["chunks"], status["leased_chunks"]) == (58, 0)
@@ -66,13 +60,9 @@ def write():
         wide, kv = attach(server, "wide", 1024)
         kv[:] = contents(100, kv)
         wide.store(prompt(100, 2), [0, 1], retain_s=60).result()
-        with wide.view(prompt(100, 2)), tarfile.open(SAMPLE, "x:gz") as archive:
+        with wide.view(prompt(100, 2)):
             server.kill()
-            for path in files_of(name):
-                data = b"" if path.suffix == ".key" else path.read_bytes()  # only its locks count
-                member = tarfile.TarInfo(path.name.partition(".")[2])
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
+            pack(name, SAMPLE)
         server.close()
 
 

@@ -25,6 +25,11 @@ def environment(release, engines=False):
     return {"PYTHONPATH": os.pathsep.join(map(str, folders)), "VLLM_TARGET_DEVICE": "cpu"}
 
 
+def sharing_environment(release, engines=False):
+    """The same, for processes that must share entries. Before 0.29 vLLM's hashes need a seed."""
+    return environment(release, engines) | ({"PYTHONHASHSEED": "0"} if release < "0.29" else {})
+
+
 def params(releases=RELEASES):
     return [
         pytest.param(release, marks=() if release in _IN_MAKE_TEST else pytest.mark.full)

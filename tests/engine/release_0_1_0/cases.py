@@ -11,19 +11,19 @@ TRANSFORMERS = "5.19.0"  # it fills in a model's configuration, all of which is 
 PROMPT = [3 + (n * n + n // 7) % 125 for n in range(530)]
 HIT_TOKENS = 512
 
-_ALIGNED = {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
-_ADAPTER = {"lora_name": "tuned", "lora_int_id": 1, "lora_path": "models/adapter"}
+ALIGNED = {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
+ADAPTER = {"lora_name": "tuned", "lora_int_id": 1, "lora_path": "models/adapter"}
 # The model, the engine's options and the request's.
 ENGINES = {
     "full_attention": ("llama", {}, {}),
     "sliding_window": ("sliding_window", {}, {}),
-    "recurrent": ("mamba2", _ALIGNED | {"max_num_batched_tokens": 128}, {}),
+    "recurrent": ("mamba2", ALIGNED | {"max_num_batched_tokens": 128}, {}),
     "identical_ranks": ("llama", {"tensor_parallel_size": 2}, {}),
     "distinct_ranks": ("two_heads", {"tensor_parallel_size": 2}, {}),
     "adapter": (
         "llama",
         {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"},
-        {"lora": _ADAPTER},
+        {"lora": ADAPTER},
     ),
 }
 
@@ -69,8 +69,8 @@ CONFIGURATIONS = {
 CONFIGURED_MODEL = str(FOLDER / "models" / "two_heads")
 
 
-def start_engine(name, url=None):
-    """Within a host's process. Hides what the key would hold of this machine."""
+def hide_this_machine():
+    """Within a host's process. A key would otherwise differ from one machine to the next."""
     import torch
     import transformers
 
@@ -80,14 +80,19 @@ def start_engine(name, url=None):
     torch.backends.cpu.get_cpu_capability = lambda: "AVX2"
     torch.cpu._is_amx_tile_supported = lambda: False  # the one x86 kernel with pages of its own
     torch.cpu._is_avx512_bf16_supported = lambda: False  # vLLM then changes a keyed dtype
-    model, options, _ = ENGINES[name]
+
+
+def start_engine(model, options, url):
+    """Within a host's process."""
+    hide_this_machine()
     transfer = {"kv_transfer_config": connector(url)} if url else {}
     inside.start(f"models/{model}", **ENGINE_OPTIONS | transfer | options)
 
 
 def ask(host, name, url=None):
+    model, options, request = ENGINES[name]
     with host.fork() as engine:
-        engine.call(start_engine, name, url)
-        reply = engine.ask(PROMPT, **ENGINES[name][2])
+        engine.call(start_engine, model, {"enable_prefix_caching": False} | options, url)
+        reply = engine.ask(PROMPT, **request)
     assert not engine.warnings
     return reply

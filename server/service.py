@@ -14,16 +14,16 @@ from kvshm.server.cache.cache import Cache, entry_bytes, hit_chunks
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.config import Config
 from kvshm.server.l1 import L1
-from kvshm.server.optional.announced_stores import Expected
+from kvshm.server.optional.announced_stores import AnnouncedStores
 from kvshm.server.optional.clearing import Clearing
 from kvshm.server.optional.removals import Removals
 from kvshm.server.runtime import Runtime
-from kvshm.server.sessions import MAX_SESSIONS, Held, ServerSession, Sessions, Use
+from kvshm.server.sessions import MAX_SESSIONS, LeaseState, OpenLease, ServerSession, Sessions
 from kvshm.server.status.models import Models
-from kvshm.server.status.report import Stats
+from kvshm.server.status.report import StatusReport
 from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy.plan import Direction, Ints, Wait
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import CopyingSide, granted_blocks
@@ -42,7 +42,7 @@ class Service:
     def __init__(
         self,
         config: Config,
-        key: Key,
+        key: KeySegment,
         l1: L1,
         runtime: Runtime,
     ) -> None:
@@ -51,11 +51,11 @@ class Service:
         self.sessions = Sessions(key, config.gid, self.cache, l1, runtime)
         self.models = Models()
         self.cache.index.listeners.append(self.models)
-        self.stats = Stats(config, self.cache, l1, self.sessions, self.models)
+        self.stats = StatusReport(config, self.cache, l1, self.sessions, self.models)
         self.l2: Tier | None = None
         self._config, self._l1, self._clock = config, l1, clock
-        self._expected = Expected(self.cache, clock)
-        self._clearing = Clearing(self.cache.index, self.models, self.stats.reuse, post)
+        self._expected = AnnouncedStores(self.cache, clock)
+        self._clearing = Clearing(self.cache.index, self.models, self.stats.misses, post)
         self._removals = Removals(self.cache)
         self._lease_numbers = itertools.count(1)
         self._early_stores: collections.deque[tuple[m.Store, Resume]] = collections.deque()
@@ -111,7 +111,7 @@ class Service:
     def tick(self) -> None:
         self.sessions.dismiss_dead()
         self._expected.tick()
-        self.stats.reuse.catch_up()
+        self.stats.misses.catch_up()
         if self.l2:
             self.l2.tick()
 
@@ -191,8 +191,8 @@ class Service:
         session = self._active(number)
         grant = yield from self._grant(session, request)
         yield grant
-        if (held := session.held.get(grant.lease)) and held.store:
-            self.cache.index.note_reserved(held.lease.entries)
+        if (opened := session.leases.get(grant.lease)) and opened.store:
+            self.cache.index.note_reserved(opened.lease.entries)
 
     def _copy(self, number: int, copy: m.Copy) -> Task:
         session = self._active(number)
@@ -210,19 +210,19 @@ class Service:
 
     def _copy_alone(self, session: ServerSession, copy: m.Copy, grant: Grant) -> Task:
         """The server reaches the client's blocks, and answers when the copy has ended."""
-        held = session.held[grant.lease]
+        opened = session.leases[grant.lease]
         offered = [np.frombuffer(ids, "<i8") for ids in copy.block_ids]
         blocks = functools.partial(granted_blocks, copy.request, grant, offered)
         error = yield from self._run_copy(session, grant.lease, blocks)
         if error:
             yield m.Refusal(str(error))
-        elif held.store:  # its lease lasts until the client commits
+        elif opened.store:  # its lease lasts until the client commits
             yield replace(grant, extents=b"")
         else:
-            if grant.lease in session.held:
-                self.cache.release(session.let_go(grant.lease))
+            if grant.lease in session.leases:
+                self.cache.release(session.pop_lease(grant.lease))
             yield replace(grant, lease=0, extents=b"")
-            self._count(session, held, held.loaded_tokens)
+            self._count(session, opened, opened.loaded_tokens)
 
     def _copy_with_client(self, session: ServerSession, grant: Grant) -> Task:
         """The client needs the grant to do its part, so the answer goes out before the copy.
@@ -238,49 +238,49 @@ class Service:
         self, session: ServerSession, number: int, blocks: Callable[[], Sequence[Ints]]
     ) -> Steps[Error | None]:
         """Run the server's part of a copy on the session's thread. A failure ends the lease."""
-        held, end = session.held[number], session.end
-        lease = held.lease
+        opened, end = session.leases[number], session.end
+        lease = opened.lease
         assert end
 
         def begin() -> Wait:
             session.check()
             return end.begin(lease.direction, number, lease.extents, blocks())
 
-        held.use = Use.COPYING
+        opened.state = LeaseState.COPYING
         error: Error | None = yield session.on_lane(lease.direction, begin)
-        held.use = Use.COPIED
+        opened.state = LeaseState.COPIED
         if error:
             log.warning("a %s for %r failed: %s", lease.direction, session.label, error)
-            self.cache.release(session.let_go(number))
-        resume, held.after_copy = held.after_copy, None
+            self.cache.release(session.pop_lease(number))
+        resume, opened.after_copy = opened.after_copy, None
         if resume:
             resume()
         return error
 
     def _commit(self, number: int, commit: m.Commit) -> Task:
         session = self._active(number)
-        held = yield from _when_idle(session, commit.lease)
-        if not (held and held.store) or (session.end and held.use is not Use.COPIED):
+        opened = yield from _when_idle(session, commit.lease)
+        if not (opened and opened.store) or (session.end and opened.state is not LeaseState.COPIED):
             raise Error(f"lease {commit.lease} is not a store that has been copied")
-        chunks = self.cache.commit(session.let_go(commit.lease))
+        chunks = self.cache.commit(session.pop_lease(commit.lease))
         yield m.Done(chunks)
-        self._count(session, held, chunks * held.lease.chunk_tokens)
-        self._expected.committed(held.lease)
+        self._count(session, opened, chunks * opened.lease.chunk_tokens)
+        self._expected.committed(opened.lease)
         if chunks:
-            self.stats.reuse.stored(held.store)
+            self.stats.misses.stored(opened.store)
         if self.l2:
-            self.l2.committed(held.store, held.lease)
+            self.l2.committed(opened.store, opened.lease)
 
     def _release(self, number: int, release: m.Release) -> Task:
         session = self.sessions.find(number)
-        held = yield from _when_idle(session, release.lease)
-        if held:
-            self.cache.release(session.let_go(release.lease))
+        opened = yield from _when_idle(session, release.lease)
+        if opened:
+            self.cache.release(session.pop_lease(release.lease))
         elif release.used:
             raise Error("the server's part of this load failed or was cut off; its log says why")
         yield m.Done()
-        if held and release.used and not held.store:
-            self._count(session, held, held.loaded_tokens)
+        if opened and release.used and not opened.store:
+            self._count(session, opened, opened.loaded_tokens)
 
     def _grant(
         self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
@@ -297,7 +297,7 @@ class Service:
             log.info("retrieved 0 tokens for %r: a miss", session.label)
             return m.Found(0, chunks, b"")
         tokens = max(0, chunks * lease.chunk_tokens - request.own_tokens)
-        number = self._hold(session, Held(lease, self._clock(), None, tokens))
+        number = self._hold(session, OpenLease(lease, self._clock(), None, tokens))
         return m.Found(number, chunks, lease.extents)
 
     def _reserve(self, session: ServerSession, store: m.Store) -> Steps[m.Reserved]:
@@ -315,8 +315,8 @@ class Service:
             reason = "the start of the prompt is missing" if lease.headless else "nothing new"
             log.info("stored 0 tokens for %r: %s", session.label, reason)
         if not (lease.entries or lease.headless):  # else it counts once it is committed
-            self.stats.reuse.stored(store)
-        number = self._hold(session, Held(lease, self._clock(), store)) if lease.entries else 0
+            self.stats.misses.stored(store)
+        number = self._hold(session, OpenLease(lease, self._clock(), store)) if lease.entries else 0
         return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
 
     def _is_early(self, store: m.Store) -> bool:
@@ -327,18 +327,18 @@ class Service:
         offers = zip(store.namespace.groups, store.chunks, strict=False)
         return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
 
-    def _hold(self, session: ServerSession, held: Held) -> int:
-        session.hold(number := next(self._lease_numbers), held)
+    def _hold(self, session: ServerSession, opened: OpenLease) -> int:
+        session.add_lease(number := next(self._lease_numbers), opened)
         return number
 
-    def _count(self, session: ServerSession, held: Held, tokens: int) -> None:
-        self.stats.count_transfer(session, held.lease, tokens, self._clock() - held.since)
+    def _count(self, session: ServerSession, opened: OpenLease, tokens: int) -> None:
+        self.stats.count_transfer(session, opened.lease, tokens, self._clock() - opened.since)
 
 
-def _when_idle(session: ServerSession, number: int) -> Steps[Held | None]:
+def _when_idle(session: ServerSession, number: int) -> Steps[OpenLease | None]:
     """A ring's client may have done its part before the server has."""
-    if (held := session.held.get(number)) and held.use is Use.COPYING:
-        if held.after_copy:
+    if (opened := session.leases.get(number)) and opened.state is LeaseState.COPYING:
+        if opened.after_copy:
             raise Error(f"lease {number} is being ended already")
-        yield functools.partial(setattr, held, "after_copy")
-    return session.held.get(number)
+        yield functools.partial(setattr, opened, "after_copy")
+    return session.leases.get(number)

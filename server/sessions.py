@@ -15,12 +15,12 @@ import math
 from dataclasses import dataclass
 
 from kvshm.server.cache.cache import Cache, Lease
-from kvshm.server.keep.lease_records import Holds
+from kvshm.server.keep.lease_records import LeaseRecorder
 from kvshm.server.l1 import L1
 from kvshm.server.runtime import Runtime
 from kvshm.server.tasks import Pause, Resume, Task, advance
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import SERVER, Key
+from kvshm.shm_layout.key import SERVER, KeySegment
 from kvshm.transport.copy.plan import Direction, Wait
 from kvshm.transport.lane import Job
 from kvshm.transport.protocol import messages as m
@@ -33,32 +33,34 @@ MAX_SESSIONS = 1024
 MAX_LEASES = 1024  # for each session
 MAX_WAITING = 4 * WINDOW  # copies, and farewells, for each session
 
-State = enum.Enum("State", "OPENING ACTIVE DRAINING CLOSED")
-Use = enum.Enum("Use", "LENT COPYING COPIED")  # LENT: the client itself reads or writes it
+SessionState = enum.Enum("SessionState", "OPENING ACTIVE DRAINING CLOSED")
+LeaseState = enum.Enum(
+    "LeaseState", "LENT COPYING COPIED"
+)  # LENT: the client itself reads or writes it
 
 
 @dataclass(slots=True)
-class Held:
+class OpenLease:
     lease: Lease
     since: float
     store: m.Store | None
     loaded_tokens: int = 0  # that a load spares its client
-    use: Use = Use.LENT
+    state: LeaseState = LeaseState.LENT
     after_copy: Resume | None = None
     record: int = 0  # its place among a kept pool's holds
 
 
 class ServerSession:
     def __init__(
-        self, number: int, register: m.Register, runtime: Runtime, holds: Holds | None
+        self, number: int, register: m.Register, runtime: Runtime, recorder: LeaseRecorder | None
     ) -> None:
-        self.number, self.state = number, State.OPENING
+        self.number, self.state = number, SessionState.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
         self.route_name, self.block_bytes = register.route, register.block_bytes
         self.route = runtime.routes.get(register.route or "")
         self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0
         self.dead_since = math.inf
-        self.held: dict[int, Held] = {}
+        self.leases: dict[int, OpenLease] = {}
         self.lookup_tokens = self.hit_tokens = 0
         self.end: RouteEnd | None = None
         self.echo: Wait | None = None  # the server's part in the test copy
@@ -67,7 +69,7 @@ class ServerSession:
         self.jobs = 0
         self._post = runtime.post
         # A ring's client never touches L1, and the server's part of its copies dies with it.
-        self._holds = holds if self.route and self.route.may_map_l1 else None
+        self._recorder = recorder if self.route and self.route.may_map_l1 else None
         self._has_dma = bool(register.runs_dma or register.cuda)  # its own, or the server's for it
         # A thread for each direction: a load never queues behind a store or a stopped peer.
         copies_here = self.route and self.route.open_server
@@ -76,7 +78,7 @@ class ServerSession:
         }
 
     def check(self) -> None:
-        if self.state is not State.ACTIVE:
+        if self.state is not SessionState.ACTIVE:
             raise Error(m.NO_SESSION)
 
     def check_may_lease(self, namespace: m.Namespace) -> None:
@@ -87,7 +89,7 @@ class ServerSession:
                 f"rank {self.rank} registered blocks of {self.block_bytes} bytes, which is not "
                 "the namespace's geometry; register the tensors that the namespace describes"
             )
-        if len(self.held) >= MAX_LEASES:
+        if len(self.leases) >= MAX_LEASES:
             raise Error(f"this client holds {MAX_LEASES} leases, the limit; close some views")
         self.check_may_queue()
 
@@ -95,16 +97,16 @@ class ServerSession:
         if self.jobs >= MAX_WAITING:
             raise Error(f"this client has {MAX_WAITING} copies waiting, the limit; let some finish")
 
-    def hold(self, number: int, held: Held) -> None:
-        if self._holds:
-            held.record = self._holds.record(self.number, held.lease, self._has_dma)
-        self.held[number] = held
+    def add_lease(self, number: int, opened: OpenLease) -> None:
+        if self._recorder:
+            opened.record = self._recorder.record(self.number, opened.lease, self._has_dma)
+        self.leases[number] = opened
 
-    def let_go(self, number: int) -> Lease:
-        held = self.held.pop(number)
-        if self._holds:
-            self._holds.erase(held.record)
-        return held.lease
+    def pop_lease(self, number: int) -> Lease:
+        opened = self.leases.pop(number)
+        if self._recorder:
+            self._recorder.erase(opened.record)
+        return opened.lease
 
     def on_lane(self, direction: Direction, job: Job) -> Pause:
         """The task is resumed with the job's error, or None."""
@@ -124,7 +126,7 @@ class ServerSession:
 class Sessions:
     def __init__(
         self,
-        key: Key,
+        key: KeySegment,
         gid: int | None,
         cache: Cache,
         l1: L1,
@@ -132,12 +134,14 @@ class Sessions:
     ) -> None:
         self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
         self._runtime, self._clock = runtime, runtime.clock
-        self.holds: Holds | None = None  # of a kept pool
+        self.recorder: LeaseRecorder | None = None  # of a kept pool
         self._all: dict[int, ServerSession] = {}
         self._stopping = False
 
     def present(self) -> list[ServerSession]:
-        return [session for session in self._all.values() if session.state is not State.CLOSED]
+        return [
+            session for session in self._all.values() if session.state is not SessionState.CLOSED
+        ]
 
     def find(self, number: int) -> ServerSession:
         if session := self._all.get(number):
@@ -154,14 +158,14 @@ class Sessions:
         self.check_open()
         if number == SERVER or number in self._all or not self._key.is_alive(number):
             raise Error("a session registers once, and only while it holds its lock")
-        session = self._all[number] = ServerSession(number, register, self._runtime, self.holds)
+        session = self._all[number] = ServerSession(number, register, self._runtime, self.recorder)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)
             if error := (yield session.on_lane(Direction.LOAD, lambda: opening)):
                 self.dismiss(session)
                 raise Error(*error.args)
-        if session.state is State.OPENING:
-            session.state = State.ACTIVE
+        if session.state is SessionState.OPENING:
+            session.state = SessionState.ACTIVE
         yield m.Done()
         if session.route:
             log.info("%r rank %d registered on %s", session.label, session.rank, register.route)
@@ -171,13 +175,13 @@ class Sessions:
             self.dismiss(session)
             if len(session.farewells) >= MAX_WAITING:
                 raise Error("this session's copies have not ended yet; ask again")
-            if session.state is not State.CLOSED:
+            if session.state is not SessionState.CLOSED:
                 yield session.farewells.append
         yield m.Done()
 
     def dismiss(self, session: ServerSession) -> None:
-        if session.state in (State.OPENING, State.ACTIVE):
-            session.state = State.DRAINING
+        if session.state in (SessionState.OPENING, SessionState.ACTIVE):
+            session.state = SessionState.DRAINING
             advance(self._drain(session), None)
 
     def dismiss_all(self) -> None:
@@ -190,7 +194,7 @@ class Sessions:
             if not self._key.is_alive(session.number):
                 session.dead_since = min(session.dead_since, self._clock())
                 self.dismiss(session)
-            if session.state is State.CLOSED:
+            if session.state is SessionState.CLOSED:
                 self._release_unused(session)
 
     def _open_route(self, session: ServerSession, register: m.Register) -> None:
@@ -207,7 +211,12 @@ class Sessions:
             if error := (yield session.on_lane(Direction.LOAD, lambda: session.on_close.close)):
                 log.warning("closing the route of %r failed: %s", session.label, error)
         # Which ends the threads. The end refers back to the session, and keeps the rings mapped.
-        session.state, session.lanes, session.end, session.echo = State.CLOSED, {}, None, None
+        session.state, session.lanes, session.end, session.echo = (
+            SessionState.CLOSED,
+            {},
+            None,
+            None,
+        )
         self._release_unused(session)
         while session.farewells:
             session.farewells.pop()()
@@ -215,9 +224,9 @@ class Sessions:
             log.info("%r rank %d left", session.label, session.rank)
 
     def _release_unused(self, session: ServerSession) -> None:
-        for number, held in list(session.held.items()):
-            grace_s = session.grace_s if held.store else 0
-            if held.use is not Use.LENT or self._clock() >= session.dead_since + grace_s:
-                self._cache.release(session.let_go(number))
-        if not session.held and session.dead_since < math.inf:
+        for number, opened in list(session.leases.items()):
+            grace_s = session.grace_s if opened.store else 0
+            if opened.state is not LeaseState.LENT or self._clock() >= session.dead_since + grace_s:
+                self._cache.release(session.pop_lease(number))
+        if not session.leases and session.dead_since < math.inf:
             self._all.pop(session.number, None)

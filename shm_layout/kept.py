@@ -38,49 +38,49 @@ class Record(Struct, array_like=True, gc=False):
     """A MessagePack array that starts with its tag. Readers skip fields that they do not know."""
 
 
-class Stored(Record, tag=0):
+class EntryRecord(Record, tag=0):
     key: bytes
     parent_key: bytes  # or empty
     extents: bytes
 
 
-class Hold(Record, tag=1):
+class LeaseRecord(Record, tag=1):
     epoch: int
     session: int  # the byte of that epoch's key whose lock ends the hold
     dma: bool  # writes may land for a while after that
     extents: bytes
 
 
-class Settings(Record, tag=2):
+class SettingsRecord(Record, tag=2):
     chunk_tokens: int
 
 
-class Label(Record, tag=3):
+class LabelRecord(Record, tag=3):
     namespace: bytes  # the start of its entries' keys
     label: str
 
 
-class Retained(Record, tag=4):
+class RetentionRecord(Record, tag=4):
     name: str
     ends_at: float  # in seconds since 1970
     keys: list[bytes]
 
 
-Note = Settings | Label | Retained
+Annotation = SettingsRecord | LabelRecord | RetentionRecord
 encode = msgpack.Encoder().encode
 
 
 class Opened(NamedTuple):
     ready_bytes: int
     entries: Records
-    holds: Records
-    keys: dict[int, key.Key]  # by epoch
+    leases: Records
+    keys: dict[int, key.KeySegment]  # by epoch
 
 
 class Files:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.pool, self.entries, self.holds = map(self._path, ("l1", "entries", "holds"))
+        self.pool, self.entries, self.leases = map(self._path, ("l1", "entries", "holds"))
 
     @classmethod
     def every(cls) -> list["Files"]:
@@ -134,7 +134,7 @@ class OwnedFiles(Files):
         try:
             with open(self.pool, "rb") as file:
                 header, file_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
-            holds_fd = os.open(self.holds, os.O_RDWR)
+            leases_fd = os.open(self.leases, os.O_RDWR)
         except FileNotFoundError as error:
             raise Unusable(f"{error.filename} is missing") from None
         epoch, ready_bytes, pool_id = _POOL_HEADER.unpack_from(header.ljust(HEADER_BYTES))
@@ -143,28 +143,28 @@ class OwnedFiles(Files):
         except Error:
             raise Unusable("its header is damaged, or of an unknown version") from None
         entries = Records(self._fd, Kind.ENTRIES, pool_id, found_bytes)
-        holds = Records(holds_fd, Kind.HOLDS, pool_id, found_bytes)
+        leases = Records(leases_fd, Kind.LEASES, pool_id, found_bytes)
         if found_bytes != size_bytes:
             raise Unusable(f"it has {found_bytes} bytes, and --l1-size-gb gives {size_bytes}")
         is_whole_slices = ready_bytes == size_bytes or not ready_bytes % SLICE_BYTES
         if ready_bytes > min(size_bytes, self.taken_bytes()) or not is_whole_slices:
             raise Unusable("some of its pages are gone")
-        keys = {it: key.Key(os.open(self.key(it), os.O_RDWR), it) for it in self.epochs()}
-        return Opened(ready_bytes, entries, holds, keys)
+        keys = {it: key.KeySegment(os.open(self.key(it), os.O_RDWR), it) for it in self.epochs()}
+        return Opened(ready_bytes, entries, leases, keys)
 
     def create(self, size_bytes: int) -> None:
         """After `discard`. The entries' header goes last, and makes the others count."""
         pool_id = secrets.randbits(63)
         with open(segment.create(self.pool.name, Kind.POOL, 0, size_bytes, None), "wb") as file:
             os.pwrite(file.fileno(), pool_id.to_bytes(8, "little"), _ID_OFFSET)
-        with open(os.open(self.holds, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            Records.begin(file.fileno(), Kind.HOLDS, pool_id, size_bytes)
+        with open(os.open(self.leases, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            Records.begin(file.fileno(), Kind.LEASES, pool_id, size_bytes)
         Records.begin(self._fd, Kind.ENTRIES, pool_id, size_bytes)
 
     def discard(self) -> None:
         """The pool itself is only unlinked, so those who still map it come to no harm."""
         os.ftruncate(self._fd, 0)
-        for path in self.pool, self.holds, *map(self.key, self.epochs()):
+        for path in self.pool, self.leases, *map(self.key, self.epochs()):
             path.unlink(missing_ok=True)
 
     def keep_key(self, epoch: int) -> None:

@@ -24,11 +24,11 @@ SECRET_BYTES = 32
 _TO_THE_END = 0
 _FLOCK = struct.Struct("hhqqi4x")
 _NAME = re.compile(r"kvshm-([0-9a-f]{16})-key")
-_open_keys: set["Key"] = set()
+_open_keys: set["KeySegment"] = set()
 _fork_guard = threading.RLock()
 
 
-class Key:
+class KeySegment:
     def __init__(self, fd: int, epoch: int) -> None:
         self.epoch = epoch
         self.secret = os.pread(fd, SECRET_BYTES, segment.FIELDS_OFFSET)
@@ -36,7 +36,7 @@ class Key:
         _open_keys.add(self)
 
     @classmethod
-    def create(cls, gid: int | None = None) -> "Key":
+    def create(cls, gid: int | None = None) -> "KeySegment":
         """Begin a new epoch, as its server."""
         while True:
             epoch = secrets.randbits(63)
@@ -50,17 +50,19 @@ class Key:
             key.close()
 
     @classmethod
-    def open(cls, epoch: int) -> "Key":
+    def open(cls, epoch: int) -> "KeySegment":
         with _fork_guard:
             fd, _ = segment.open_checked(segment.name_of(epoch, "key"), segment.Kind.KEY, epoch)
             return cls(fd, epoch)
 
-    def hold(self) -> int:
+    def lock_session(self) -> int:
         """Return a new session id, which counts as alive until `close` or this process's death."""
         holder = 1 + secrets.randbits(62)
         if not lock(self._fd, holder):
             raise Error("the server's key segment is locked by a stranger; restart the server")
         return holder
+
+    hold = lock_session
 
     def is_alive(self, holder: int) -> bool:
         return self._fd >= 0 and is_locked(self._fd, holder)
@@ -129,3 +131,6 @@ os.register_at_fork(
     after_in_parent=_fork_guard.release,
     after_in_child=_drop_inherited_locks,
 )
+
+
+Key = KeySegment

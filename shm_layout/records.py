@@ -22,7 +22,7 @@ from kvshm.shm_layout.segment import HEADER_BYTES, MAGIC, Kind
 
 VERSION = 1  # of all that a kept pool leaves; users' pools of this version must always open
 FREE = int.from_bytes(b"kvshfree", "little")
-CELL_BYTES = {Kind.ENTRIES: 128, Kind.HOLDS: 1024}
+CELL_BYTES = {Kind.ENTRIES: 128, Kind.LEASES: 1024}
 GROWTH_BYTES = 64 << 10
 
 _HEADER = struct.Struct("<8sIIQQ")

@@ -31,7 +31,7 @@ class Kind(enum.IntEnum):
     POOL = 2
     RING = 3
     ENTRIES = 4
-    HOLDS = 5
+    LEASES = 5
 
 
 def name_of(epoch: int, part: str) -> str:

@@ -18,7 +18,7 @@ def kept_pools() -> Iterator[str]:
         except PermissionError:
             state = "it is another user's; as that user, stop its server and"
         epochs = files.epochs()
-        paths = [files.pool, files.entries, files.holds, *map(files.key, epochs)]
+        paths = [files.pool, files.entries, files.leases, *map(files.key, epochs)]
         for epoch in epochs:  # the names that a killed server left keep the memory too
             paths += segment.DIRECTORY.glob("*" + segment.name_of(epoch, "*"))
         command = shlex.join(["rm", "-f", *map(str, filter(os.path.lexists, paths))])

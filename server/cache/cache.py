@@ -18,7 +18,7 @@ from msgspec.structs import astuple
 
 from kvshm.server.cache.eviction import policy_named
 from kvshm.server.cache.eviction.retention import Retaining
-from kvshm.server.cache.index import Entry, Index, Step, Table, Use
+from kvshm.server.cache.index import Entry, Index, Stage, Table, Use
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
@@ -67,14 +67,14 @@ class Cache:
     def lookup(self, namespace: Namespace, keys: bytes, repeated: bool = False) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
         table = self.table(namespace, keys)
-        self._use(Step.LOOKUP, repeated, namespace, keys, table)
+        self._use(Stage.LOOKUP, repeated, namespace, keys, table)
         return hit_chunks(namespace, table)
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         namespace = retrieve.namespace
         _check_per_group(namespace, retrieve.skip_blocks)
         table = self.table(namespace, retrieve.keys)
-        self._use(Step.LOAD, rank > 0, namespace, retrieve.keys, table)
+        self._use(Stage.LOAD, rank > 0, namespace, retrieve.keys, table)
         hit = hit_chunks(namespace, table)
         lease = Lease(Direction.LOAD, rank // namespace.replicas, namespace.chunk_tokens, [])
         extents = []
@@ -115,7 +115,7 @@ class Cache:
         granted, unfit = self._claim(namespace, store.keys, offers, lease.shard, table)
         for entry in own:
             self.index.unlease(entry)
-        self._use(Step.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
+        self._use(Stage.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
         self.unfit_entries += unfit
         self.retain_all(namespace, store.keys, store.retentions)
 
@@ -213,7 +213,7 @@ class Cache:
 
     def _use(
         self,
-        step: Step,
+        stage: Stage,
         repeated: bool,
         namespace: Namespace,
         keys: bytes,
@@ -222,7 +222,7 @@ class Cache:
     ) -> None:
         if keys:
             chunks = max(len(keys) // KEY_BYTES, prompt_tokens // namespace.chunk_tokens)
-            use = Use(step, repeated, key_prefixes(namespace)[0], keys, chunks, table)
+            use = Use(stage, repeated, key_prefixes(namespace)[0], keys, chunks, table)
             self.index.use(_tail_first(table), use)
 
     def _claim(

@@ -22,7 +22,7 @@ from kvshm.shm_layout import arena
 Table = list[list[Entry | None]]  # a prompt's entries, by group and then by chunk
 
 
-class Step(enum.IntEnum):
+class Stage(enum.IntEnum):
     """The messages of one request, in their order. Any of them may be left out."""
 
     LOOKUP = enum.auto()
@@ -33,14 +33,14 @@ class Step(enum.IntEnum):
 class Use(NamedTuple):
     """The message that a prompt's entries are used for."""
 
-    step: Step
+    stage: Stage
     repeated: bool  # a lookup that is asked again, or a transfer of a rank after the first
     key_prefix: bytes  # of the first group, which stands for the namespace
     keys: bytes
     prompt_chunks: int  # more than the keys name, where a prompt is stored in pieces
     table: Table
 
-    def held(self) -> tuple[int, int]:
+    def cached(self) -> tuple[int, int]:
         """How far into the prompt L1 has entries, in chunks, and the bytes of those entries."""
         chunks = size_bytes = 0
         for row in self.table:

@@ -6,8 +6,8 @@ import logging
 import numpy as np
 
 from kvshm.server.cache.index import Entry, Index, Listener, Use
-from kvshm.server.keep.recovery import Legacy
-from kvshm.shm_layout.kept import Stored, encode
+from kvshm.server.keep.recovery import Recovered
+from kvshm.shm_layout.kept import EntryRecord, encode
 from kvshm.shm_layout.records import Records
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _REPLAY_ENTRIES = 1024  # a policy may treat the entries of one use as one
 
 
-class Recorder(Listener):
+class EntryRecorder(Listener):
     """A record's stamp counts the uses, so their order needs no saving at a stop."""
 
     def __init__(self, file: Records) -> None:
@@ -25,7 +25,9 @@ class Recorder(Listener):
     def reserved(self, entries: list[Entry]) -> None:
         for entry in entries:
             if entry.key and not entry.record:
-                stored = Stored(entry.key, entry.parent.key if entry.parent else b"", entry.extents)
+                stored = EntryRecord(
+                    entry.key, entry.parent.key if entry.parent else b"", entry.extents
+                )
                 try:
                     entry.record, entry.seal = self._file.draft(encode(stored), entry.used_at)
                 except OSError as error:
@@ -53,9 +55,9 @@ class Recorder(Listener):
             entry.record = 0
 
 
-def restore(index: Index, legacy: Legacy) -> tuple[list[Entry], list[Entry]]:
+def restore(index: Index, recovered: Recovered) -> tuple[list[Entry], list[Entry]]:
     """Publish the entries anew, and record from here on. Also returns those without a parent."""
-    file, stored = legacy.opened.entries, legacy.stored
+    file, stored = recovered.opened.entries, recovered.stored
     entries = [Entry(record.key, record.extents, 1) for record in stored.values()]
     by_key, orphans = {entry.key: entry for entry in entries}, []
     for entry, (place, record) in zip(entries, stored.items(), strict=True):
@@ -66,7 +68,7 @@ def restore(index: Index, legacy: Legacy) -> tuple[list[Entry], list[Entry]]:
         elif record.parent_key:
             orphans.append(entry)
         index.fill(entry, 1)
-    index.listeners.append(Recorder(file))
+    index.listeners.append(EntryRecorder(file))
     stamps = np.array([file.words[place + 1] for place in stored], np.uint64)
     order = stamps.argsort().tolist()
     for start in range(0, len(order), _REPLAY_ENTRIES):

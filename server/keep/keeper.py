@@ -8,14 +8,14 @@ from pathlib import Path
 
 from kvshm.server.config import Config
 from kvshm.server.keep import entry_records
-from kvshm.server.keep.labels_and_retentions import Notes
-from kvshm.server.keep.lease_records import Holds, OldHolds
-from kvshm.server.keep.recovery import Legacy
+from kvshm.server.keep.annotation_records import AnnotationRecorder
+from kvshm.server.keep.lease_records import InheritedLeases, LeaseRecorder
+from kvshm.server.keep.recovery import Recovered
 from kvshm.server.l1 import check_room, gib
 from kvshm.server.service import Service
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.kept import OwnedFiles
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.shm_layout.records import Unusable
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class Keeper:
     """Its methods are the steps of a start, in their order."""
 
-    _legacy: Legacy
-    _old_holds: OldHolds
+    _recovered: Recovered
+    _inherited: InheritedLeases
 
     def __init__(self, config: Config) -> None:
         self._config, self._name = config, config.kept_name or ""
@@ -38,7 +38,7 @@ class Keeper:
         check_room(size_bytes, after_reclaim, had_bytes := files.taken_bytes())
         with self._explained():
             try:
-                self._legacy = Legacy(files.open(size_bytes))
+                self._recovered = Recovered(files.open(size_bytes))
                 return files.pool
             except Unusable as reason:
                 if files.pool.exists():
@@ -48,29 +48,31 @@ class Keeper:
             files.discard()
             check_room(size_bytes, after_reclaim or had_bytes > 0)
             files.create(size_bytes)
-            self._legacy = Legacy(files.open(size_bytes))
+            self._recovered = Recovered(files.open(size_bytes))
             return files.pool
 
-    def adopt(self, key: Key, service: Service) -> None:
-        legacy, index = self._legacy, service.cache.index
-        del self._legacy
+    def adopt(self, key: KeySegment, service: Service) -> None:
+        recovered, index = self._recovered, service.cache.index
+        del self._recovered
         with self._explained():
             self._files.keep_key(key.epoch)
-            for place in legacy.damaged_entries:
-                legacy.opened.entries.erase(place)
-            restored, orphans = entry_records.restore(index, legacy)
-            self._old_holds = OldHolds(self._files, legacy, index, restored)
-            if not legacy.opened.ready_bytes:
-                legacy.opened.holds.grow()  # while there is certainly room
+            for place in recovered.damaged_entries:
+                recovered.opened.entries.erase(place)
+            restored, orphans = entry_records.restore(index, recovered)
+            self._inherited = InheritedLeases(self._files, recovered, index, restored)
+            if not recovered.opened.ready_bytes:
+                recovered.opened.leases.grow()  # while there is certainly room
         for orphan in orphans:
             index.drop(orphan)
-        Notes(legacy.opened.entries).resume(service, self._config.chunk_size, legacy.notes)
-        service.sessions.holds = Holds(legacy.opened.holds, key.epoch, service.cache)
+        AnnotationRecorder(recovered.opened.entries).resume(
+            service, self._config.chunk_size, recovered.annotations
+        )
+        service.sessions.recorder = LeaseRecorder(recovered.opened.leases, key.epoch, service.cache)
         self.tick()
-        self._report(legacy, index.whole_entries, index.arena.used_bytes)
+        self._report(recovered, index.whole_entries, index.arena.used_bytes)
 
     def tick(self) -> None:
-        self._old_holds.tick(time.monotonic())
+        self._inherited.tick(time.monotonic())
 
     def close(self) -> None:
         """A start that failed before it had a pool leaves nothing."""
@@ -78,13 +80,13 @@ class Keeper:
             self._files.discard()
             self._files.entries.unlink()
 
-    def _report(self, legacy: Legacy, chunks: int, used_bytes: int) -> None:
-        if not legacy.opened.ready_bytes:
+    def _report(self, recovered: Recovered, chunks: int, used_bytes: int) -> None:
+        if not recovered.opened.ready_bytes:
             return log.info("L1 is kept as %r, and starts empty", self._name)
         log.info("adopted the kept pool %r: %d chunks, %s", self._name, chunks, gib(used_bytes))
-        if damaged := len(legacy.damaged_entries):
+        if damaged := len(recovered.damaged_entries):
             log.warning("%d of its records were damaged, and their chunks are lost", damaged)
-        if clients := self._old_holds.clients:
+        if clients := self._inherited.clients:
             log.info("%d clients of earlier servers keep their space until they let go", clients)
 
     @contextlib.contextmanager

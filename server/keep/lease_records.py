@@ -13,10 +13,10 @@ import numpy as np
 
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.cache.index import Entry, Index
-from kvshm.server.keep.recovery import Legacy, runs
+from kvshm.server.keep.recovery import Recovered, runs
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.kept import EVERY_SESSION, Files, Hold, encode
+from kvshm.shm_layout.kept import EVERY_SESSION, Files, LeaseRecord, encode
 from kvshm.shm_layout.records import Records
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol.leasing import DMA_GRACE_S
@@ -24,7 +24,7 @@ from kvshm.transport.protocol.leasing import DMA_GRACE_S
 log = logging.getLogger(__name__)
 
 
-class Holds:
+class LeaseRecorder:
     """This server's own."""
 
     def __init__(self, file: Records, epoch: int, cache: Cache) -> None:
@@ -35,7 +35,7 @@ class Holds:
         """A lease that cannot be recorded ends here."""
         dma = has_dma and lease.direction is Direction.STORE
         try:
-            return self._file.write(encode(Hold(self._epoch, session, dma, lease.extents)))
+            return self._file.write(encode(LeaseRecord(self._epoch, session, dma, lease.extents)))
         except OSError as error:
             self._cache.release(lease)
             raise Error(
@@ -43,7 +43,7 @@ class Holds:
             ) from None
 
 
-class _Holder(NamedTuple):
+class _Borrower(NamedTuple):
     epoch: int
     session: int
     dma: bool
@@ -57,61 +57,69 @@ class _Space:
     dead_since: float = math.inf
 
 
-class OldHolds:
+class InheritedLeases:
     """Those of earlier servers' clients."""
 
-    def __init__(self, files: Files, legacy: Legacy, index: Index, entries: list[Entry]) -> None:
+    def __init__(
+        self, files: Files, recovered: Recovered, index: Index, entries: list[Entry]
+    ) -> None:
         """`entries` are the index's, in the order of their records."""
         self._files, self._index = files, index
-        self._file, self._keys = legacy.opened.holds, legacy.opened.keys
-        self._spaces: dict[_Holder, _Space] = {}
-        if legacy.damaged_holds:
-            self._hold_everything(legacy)
-        for place, hold in legacy.holds.items():
-            space = self._spaces.setdefault(_Holder(hold.epoch, hold.session, hold.dma), _Space())
+        self._file, self._keys = recovered.opened.leases, recovered.opened.keys
+        self._spaces: dict[_Borrower, _Space] = {}
+        if recovered.damaged_leases:
+            self._lease_everything(recovered)
+        for place, record in recovered.leases.items():
+            space = self._spaces.setdefault(
+                _Borrower(record.epoch, record.session, record.dma), _Space()
+            )
             space.places.append(place)
-            space.extents.append(hold.extents)
-        self._share_out(legacy, entries)
+            space.extents.append(record.extents)
+        self._share_out(recovered, entries)
 
     @property
     def clients(self) -> int:
-        return len({holder[:2] for holder in self._spaces})
+        return len({borrower[:2] for borrower in self._spaces})
 
     def tick(self, now: float) -> None:
-        for holder, space in list(self._spaces.items()):
-            key, session = self._keys[holder.epoch], holder.session
+        for borrower, space in list(self._spaces.items()):
+            key, session = self._keys[borrower.epoch], borrower.session
             if key.has_sessions() if session == EVERY_SESSION else key.is_alive(session):
                 continue
             space.dead_since = min(space.dead_since, now)
-            if now >= space.dead_since + DMA_GRACE_S * holder.dma:
-                for place in self._spaces.pop(holder).places:
+            if now >= space.dead_since + DMA_GRACE_S * borrower.dma:
+                for place in self._spaces.pop(borrower).places:
                     self._file.erase(place)
                 for entry in space.leased:
                     self._index.unlease(entry)
-        for epoch in self._keys.keys() - {holder.epoch for holder in self._spaces}:
+        for epoch in self._keys.keys() - {borrower.epoch for borrower in self._spaces}:
             self._keys.pop(epoch).close()
             self._files.key(epoch).unlink(missing_ok=True)
 
-    def _hold_everything(self, legacy: Legacy) -> None:
+    def _lease_everything(self, recovered: Recovered) -> None:
         """A damaged hold may be anyone's, on anything. That is recorded before it is erased."""
         log.warning(
             "a record of who uses the kept pool is damaged, so none of its space is reused until "
             "every client of the earlier servers has let go; resume or kill any that is stopped"
         )
         for epoch in self._keys:
-            hold = Hold(epoch, EVERY_SESSION, True, arena.EXTENT.pack(0, legacy.opened.ready_bytes))
-            legacy.holds[self._file.write(encode(hold))] = hold
-        for place in legacy.damaged_holds:
+            record = LeaseRecord(
+                epoch, EVERY_SESSION, True, arena.EXTENT.pack(0, recovered.opened.ready_bytes)
+            )
+            recovered.leases[self._file.write(encode(record))] = record
+        for place in recovered.damaged_leases:
             self._file.erase(place)
 
-    def _share_out(self, legacy: Legacy, entries: list[Entry]) -> None:
+    def _share_out(self, recovered: Recovered, entries: list[Entry]) -> None:
         """Cut the pool at every edge. A part is an entry's, or else held, or else free."""
-        pool, ready_bytes = self._index.arena, legacy.opened.ready_bytes
-        held = runs([hold.extents for hold in legacy.holds.values()])
-        edges = np.sort(np.concatenate([[0, ready_bytes], legacy.starts, legacy.ends, *held]))
+        pool, ready_bytes = self._index.arena, recovered.opened.ready_bytes
+        leased = runs([record.extents for record in recovered.leases.values()])
+        edges = np.sort(
+            np.concatenate([[0, ready_bytes], recovered.starts, recovered.ends, *leased])
+        )
         edges = edges[np.diff(edges, prepend=-1) > 0]
-        extent_of = legacy.ends.searchsorted(edges[:-1], "right")  # if it is in one at all
-        is_unowned = legacy.starts.searchsorted(edges[:-1], "right") == extent_of
+        extent_of = recovered.ends.searchsorted(edges[:-1], "right")  # if it is in one at all
+        is_unowned = recovered.starts.searchsorted(edges[:-1], "right") == extent_of
         parts = np.stack([edges[:-1], np.diff(edges)], 1).astype("<i8")
         # An entry without a key is a removed one, whose bytes go with its last lease.
         strays: dict[int, Entry] = {}
@@ -121,10 +129,13 @@ class OldHolds:
                 if is_unowned[part]:
                     entry = strays.setdefault(part, Entry(b"", parts[part].tobytes(), 0))
                 else:
-                    entry = entries[legacy.owners[extent_of[part]]]
+                    entry = entries[recovered.owners[extent_of[part]]]
                 self._index.lease(entry)
                 space.leased.append(entry)
         is_unowned[list(strays)] = False
         pool.size_bytes = ready_bytes
         for extent in parts[is_unowned]:
             pool.free(extent.tobytes())
+
+
+Holds = LeaseRecorder

@@ -6,24 +6,28 @@ import msgspec
 import numpy as np
 
 from kvshm.shm_layout import arena
-from kvshm.shm_layout.kept import Hold, Note, Opened, Stored
+from kvshm.shm_layout.kept import Annotation, EntryRecord, LeaseRecord, Opened
 from kvshm.shm_layout.records import Records, Unusable
 from kvshm.transport.copy.plan import Ints
 
 
-class Legacy:
+class Recovered:
     """Records go by their place."""
 
     def __init__(self, opened: Opened) -> None:
         self.opened = opened
-        records, self.damaged_entries = _read(opened.entries, Stored | Note)
-        notes = [place for place, record in records.items() if type(record) is not Stored]
-        self.notes: dict[int, Note] = {place: records.pop(place) for place in notes}
-        self.stored: dict[int, Stored] = records
-        self.holds: dict[int, Hold]
-        self.holds, self.damaged_holds = _read(opened.holds, Hold)
-        epochs = {hold.epoch for hold in self.holds.values()}
-        if not epochs <= opened.keys.keys() or (self.damaged_holds and not opened.keys):
+        records, self.damaged_entries = _read(opened.entries, EntryRecord | Annotation)
+        annotations = [
+            place for place, record in records.items() if type(record) is not EntryRecord
+        ]
+        self.annotations: dict[int, Annotation] = {
+            place: records.pop(place) for place in annotations
+        }
+        self.stored: dict[int, EntryRecord] = records
+        self.leases: dict[int, LeaseRecord]
+        self.leases, self.damaged_leases = _read(opened.leases, LeaseRecord)
+        epochs = {record.epoch for record in self.leases.values()}
+        if not epochs <= opened.keys.keys() or (self.damaged_leases and not opened.keys):
             raise Unusable("a key is missing, without which nobody can tell who still uses it")
 
         # Every extent of every entry, in the pool's order, and which of `stored` it belongs to.
@@ -33,9 +37,9 @@ class Legacy:
         order = starts.argsort()
         self.starts, self.ends = starts[order], ends[order]
         self.owners = np.arange(len(extents)).repeat(counts)[order]
-        _, held_ends = runs([hold.extents for hold in self.holds.values()])
+        _, leased_ends = runs([record.extents for record in self.leases.values()])
         if (
-            max(ends.max(initial=0), held_ends.max(initial=0)) > opened.ready_bytes
+            max(ends.max(initial=0), leased_ends.max(initial=0)) > opened.ready_bytes
             or (self.starts[1:] < self.ends[:-1]).any()
             or len({it.key for it in self.stored.values()}) < len(self.stored)
         ):

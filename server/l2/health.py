@@ -8,7 +8,7 @@ from typing import Literal
 
 log = logging.getLogger(__name__)
 
-Use = Literal["reading", "writing"]
+Activity = Literal["reading", "writing"]
 
 REST_S = 2.0  # between tries while a use is failing
 _WARNING_INTERVAL_S = 300.0  # so that an endpoint that comes and goes does not fill the log
@@ -17,36 +17,36 @@ _WARNING_INTERVAL_S = 300.0  # so that an endpoint that comes and goes does not 
 class Health:
     def __init__(self) -> None:
         self.errors = 0
-        self._next_try: dict[Use, float] = {}
+        self._next_try: dict[Activity, float] = {}
         self._warned_at = -math.inf
         self._owes_recovery = False
         self._lock = threading.Lock()
 
-    def is_failing(self, use: Use | None = None) -> bool:
-        return use in self._next_try if use else bool(self._next_try)
+    def is_failing(self, activity: Activity | None = None) -> bool:
+        return activity in self._next_try if activity else bool(self._next_try)
 
-    def may_try(self, use: Use) -> bool:
+    def may_try(self, activity: Activity) -> bool:
         """Always while all is well; else once in a while."""
         with self._lock:
-            if use not in self._next_try:
+            if activity not in self._next_try:
                 return True
-            if (now := time.monotonic()) < self._next_try[use]:
+            if (now := time.monotonic()) < self._next_try[activity]:
                 return False
-            self._next_try[use] = now + REST_S
+            self._next_try[activity] = now + REST_S
             return True
 
-    def failed(self, use: Use, reason: str) -> None:
+    def failed(self, activity: Activity, reason: str) -> None:
         with self._lock:
             now, was_well = time.monotonic(), not self._next_try
             self.errors += 1
-            self._next_try[use] = now + REST_S
+            self._next_try[activity] = now + REST_S
             if was_well and now > self._warned_at + _WARNING_INTERVAL_S:
                 self._warned_at, self._owes_recovery = now, True
-                log.warning("%s L2 fails, and L1 carries on alone: %s", use, reason)
+                log.warning("%s L2 fails, and L1 carries on alone: %s", activity, reason)
 
-    def worked(self, use: Use) -> None:
+    def worked(self, activity: Activity) -> None:
         with self._lock:
-            self._next_try.pop(use, None)
+            self._next_try.pop(activity, None)
             if self._owes_recovery and not self._next_try:
                 self._owes_recovery = False
                 log.info("L2 works again")

@@ -26,7 +26,7 @@ _EVENTS_A_TURN = 256
 _EVENT = struct.Struct("=Hi")  # of a ZMQ monitor: the kind, and the descriptor
 
 
-class Listener:
+class ControlSocket:
     def __init__(self, address: Address, gid: int | None) -> None:
         self._files: dict[Path, int | None] = {}  # what clients open, and each one's inode
         self._in_reserve: list[int] = []  # connections, oldest first

@@ -19,7 +19,7 @@ from kvshm.server.net.loop import Loop
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
 from kvshm.shm_layout.errors import Error, bare
-from kvshm.shm_layout.key import SECRET_BYTES, Key
+from kvshm.shm_layout.key import SECRET_BYTES, KeySegment
 from kvshm.transport.client.channel import expect
 from kvshm.transport.lane import start_thread
 from kvshm.transport.protocol.address import Address
@@ -37,12 +37,12 @@ _ACCEPT_PAUSE_S = 0.02
 _ROUTES = "GET /healthcheck, GET /status, GET /metrics, POST /cache/clear"
 
 
-class Web(socketserver.ThreadingTCPServer):
+class HttpServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, address: Address, key: Key, loop: Loop, service: Service) -> None:
+    def __init__(self, address: Address, key: KeySegment, loop: Loop, service: Service) -> None:
         self.key, self.service, self._loop = key, service, loop
         self._has_asked: dict[socket.socket, bool] = {}  # the open connections, oldest first
         self._lock = threading.Lock()
@@ -78,7 +78,7 @@ class Web(socketserver.ThreadingTCPServer):
         return future.result()
 
     def health(self) -> dict[str, str]:
-        self._loop.listener.check()
+        self._loop.control.check()
         self.service.sessions.check_open()
         return {"status": "healthy"}
 
@@ -131,7 +131,7 @@ class Web(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Web
+    server: HttpServer
     timeout = _TIMEOUT_S
 
     def log_message(self, format: str, *args: Any) -> None:

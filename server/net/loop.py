@@ -15,11 +15,11 @@ from typing import NamedTuple
 import zmq
 
 from kvshm.server.deputy import Deputy
-from kvshm.server.net.control_socket import Listener
+from kvshm.server.net.control_socket import ControlSocket
 from kvshm.server.tasks import Respond, refusal
 from kvshm.shm_layout import segment
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.client.channel import has_frame
 from kvshm.transport.protocol import wire
 from kvshm.transport.protocol.address import Address
@@ -74,8 +74,8 @@ class _Replies:
 
 class Loop:
     def __init__(self, address: Address, gid: int | None = None) -> None:
-        self.listener = Listener(address, gid)
-        self.address, self._socket = self.listener.address, self.listener.socket
+        self.control = ControlSocket(address, gid)
+        self.address, self._socket = self.control.address, self.control.socket
         self._socket_lock = threading.RLock()  # shared with the deputy
         self._frames: collections.deque[_Frame] = collections.deque()
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
@@ -88,12 +88,14 @@ class Loop:
                 self._posted.append(work)
                 os.eventfd_write(self._wake, 1)
 
-    def run(self, key: Key, handle: Handler, glance: Glance, tick: Callable[[], bool]) -> None:
+    def run(
+        self, key: KeySegment, handle: Handler, glance: Glance, tick: Callable[[], bool]
+    ) -> None:
         """Serve until `tick` returns False."""
-        self.listener.depend_on(segment.DIRECTORY.glob(segment.name_of(key.epoch, "*")))
+        self.control.depend_on(segment.DIRECTORY.glob(segment.name_of(key.epoch, "*")))
         deputy = Deputy(self._socket_lock, lambda: self._stand_in(key, glance))
         poller = zmq.Poller()
-        for source in self._socket, self._wake, self.listener.events_fd:
+        for source in self._socket, self._wake, self.control.events_fd:
             poller.register(source, zmq.POLLIN)
         self._keep_reserve()
         next_tick = 0.0
@@ -118,11 +120,11 @@ class Loop:
 
     def close(self) -> None:
         with self._wake_lock:
-            self.listener.close()
+            self.control.close()
             os.close(self._wake)
 
     def _keep_reserve(self) -> None:
-        if self.listener.keep_reserve():
+        if self.control.keep_reserve():
             self.post(self._keep_reserve)
 
     def _receive(self) -> _Frame:
@@ -139,7 +141,7 @@ class Loop:
             self._socket.send(peer, _SNDMORE)
             self._socket.send(data)
 
-    def _serve(self, key: Key, handle: Handler, glance: Glance, frame: _Frame) -> None:
+    def _serve(self, key: KeySegment, handle: Handler, glance: Glance, frame: _Frame) -> None:
         replies = _Replies(frame, key.epoch, self._send)
         try:
             requests = wire.decode_requests(frame.data)
@@ -150,7 +152,7 @@ class Loop:
             replies.is_gathering = request is not requests[-1]
             try:
                 if isinstance(body := _admit(request, key), Hello):
-                    self.listener.check()
+                    self.control.check()
                 handle(request.session, body, functools.partial(replies.add, request.id))
             except Exception as error:
                 replies.add(request.id, refusal(error))
@@ -159,11 +161,11 @@ class Loop:
                     self._look_ahead(key, glance, _SHORT_BACKLOG)
         replies.flush()
 
-    def _stand_in(self, key: Key, glance: Glance) -> None:
+    def _stand_in(self, key: KeySegment, glance: Glance) -> None:
         _collect_young()
         self._look_ahead(key, glance, _BACKLOG)
 
-    def _look_ahead(self, key: Key, glance: Glance, most_frames: int) -> None:
+    def _look_ahead(self, key: KeySegment, glance: Glance, most_frames: int) -> None:
         """The loop serves each request later all the same, so that it is counted, and in order."""
         if not self._may_take(most_frames):
             return
@@ -194,7 +196,7 @@ def _run_posted(work: Callable[[], None]) -> None:
         log.exception("work on the loop failed unexpectedly")
 
 
-def _admit(request: Request, key: Key) -> Body:
+def _admit(request: Request, key: KeySegment) -> Body:
     if request.epoch == key.epoch and hmac.compare_digest(request.secret, key.secret):
         return wire.decode_body(request)
     if len(request.body) <= _HELLO_BYTES and isinstance(hello := wire.decode_body(request), Hello):

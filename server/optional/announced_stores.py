@@ -8,8 +8,8 @@ from kvshm.server.cache.cache import Cache, Lease, is_whole
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Store
 
-EXPECTED_S = 60.0  # a store is announced before the step that computes it
-MAX_EXPECTED = 1 << 16
+ANNOUNCED_S = 60.0  # a store is announced before the step that computes it
+MAX_ANNOUNCED = 1 << 16
 MAX_WAITING = 1024
 
 
@@ -19,21 +19,21 @@ class _Waiter(NamedTuple):
     answer: Callable[[], None]
 
 
-class Expected:
+class AnnouncedStores:
     def __init__(self, cache: Cache, clock: Callable[[], float]) -> None:
         self._cache, self._clock = cache, clock
         self._until: OrderedDict[bytes, float] = OrderedDict()  # by entry key, oldest first
         self._waiters: list[_Waiter] = []
 
     def announce(self, store: Store) -> None:
-        until = self._clock() + EXPECTED_S
+        until = self._clock() + ANNOUNCED_S
         for prefix, chunks in zip(key_prefixes(store.namespace), store.chunks, strict=False):
-            for chunk in chunks[-MAX_EXPECTED:]:
+            for chunk in chunks[-MAX_ANNOUNCED:]:
                 key = entry_key(prefix, store.keys, chunk)
                 if not is_whole(self._cache.index.entries.get(key)):
                     self._until[key] = until
                     self._until.move_to_end(key)
-                    if len(self._until) > MAX_EXPECTED:
+                    if len(self._until) > MAX_ANNOUNCED:
                         self._until.popitem(last=False)
 
     def wait(self, lookup: Lookup, answer: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from kvshm.server.cache.index import Index
-from kvshm.server.status.miss_analysis import Reuse
+from kvshm.server.status.miss_analysis import MissAnalysis
 from kvshm.server.status.models import Models
 from kvshm.server.tasks import Post, Steps, Task
 from kvshm.shm_layout.errors import Error
@@ -21,8 +21,8 @@ _MAX_LISTED = 64
 
 
 class Clearing:
-    def __init__(self, index: Index, models: Models, reuse: Reuse, post: Post) -> None:
-        self._index, self._models, self._reuse, self._post = index, models, reuse, post
+    def __init__(self, index: Index, models: Models, misses: MissAnalysis, post: Post) -> None:
+        self._index, self._models, self._misses, self._post = index, models, misses, post
 
     def clear(self, request: Clear, l2: "Tier | None") -> Task:
         namespaces = (b"",) if request.label is None else self._namespaces(request.label)
@@ -30,7 +30,7 @@ class Clearing:
             raise Error("this server has no L2, so nothing was cleared; leave out --l2")
         tier = l2 if request.l2 else None
         with tier.closed_to(namespaces) if tier else contextlib.nullcontext():
-            self._reuse.cleared(namespaces)
+            self._misses.cleared(namespaces)
             done = Done((yield from self._sweep(namespaces)))
             if tier:
                 done.l2_chunks = yield from tier.delete(namespaces)

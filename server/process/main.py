@@ -12,14 +12,14 @@ from kvshm.server import l1 as l1_module
 from kvshm.server.config import Config
 from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1, gib
-from kvshm.server.net.http import Web
+from kvshm.server.net.http import HttpServer
 from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
 from kvshm.server.runtime import Runtime
 from kvshm.server.service import Service
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy import host_copy
 from kvshm.transport.cuda.copier import copy_mode
 from kvshm.transport.protocol.address import Address
@@ -47,7 +47,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         kept = keeper.open_pool(after_reclaim=reclaimed > 0) if keeper else None
         if not kept:
             l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
-        key = stack.enter_context(contextlib.closing(Key.create(gid)))
+        key = stack.enter_context(contextlib.closing(KeySegment.create(gid)))
         stack.callback(key_module.unlink_epoch, key.epoch)
         signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
@@ -59,7 +59,9 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             stack.callback(service.l2.close)
         stack.callback(service.stop)  # should the loop itself fail, no thread is left waiting
         if config.http_address:
-            stack.enter_context(contextlib.closing(Web(config.http_address, key, loop, service)))
+            stack.enter_context(
+                contextlib.closing(HttpServer(config.http_address, key, loop, service))
+            )
         l1.start_reserving(lambda: loop.post(service.grow))
         service.grow()
 

@@ -14,7 +14,7 @@ from kvshm.server.cache.cache import Cache, entry_bytes
 from kvshm.server.cache.eviction.history import BASE_BYTES, BYTES_PER_ENTRY
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.config import Config
-from kvshm.server.status.prefix_history import Path, Recency, Run
+from kvshm.server.status.prefix_history import Path, PrefixHistory, Run
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Store
 
 MULTIPLES = 0.5, 1, 2, 4, 8  # of the pool
@@ -23,12 +23,12 @@ _MAX_CLEARED = 4096
 _BACKLOG = 256  # messages, where a long one counts as several
 
 
-class Reuse:
+class MissAnalysis:
     def __init__(self, config: Config, cache: Cache) -> None:
         self.sizes = [int(multiple * config.pool_bytes) for multiple in MULTIPLES]
         self._missed_tokens = dict.fromkeys(REASONS, 0)
         self._entries, self._has_l2 = cache.index.entries, config.l2_url is not None
-        self._recency = Recency()
+        self._history = PrefixHistory()
         self._most_entries = 0  # so far: a bound that shrank would have much to forget at once
         self._gained_tokens = [0] * (len(MULTIPLES) + 1)  # by the least size that would hit them
         self._cleared_at: dict[bytes, int] = {}  # by namespace, or b"" for all
@@ -56,7 +56,7 @@ class Reuse:
 
     def cleared(self, namespaces: Sequence[bytes]) -> None:
         self.catch_up()
-        marks = self._cleared_at | dict.fromkeys(namespaces, self._recency.next_number)
+        marks = self._cleared_at | dict.fromkeys(namespaces, self._history.next_number)
         self._cleared_at = dict(heapq.nlargest(_MAX_CLEARED, marks.items(), lambda item: item[1]))
 
     def catch_up(self) -> None:
@@ -64,7 +64,7 @@ class Reuse:
         for work in backlog:
             work()
         self._most_entries = max(self._most_entries, len(self._entries))
-        self._recency.trim(BASE_BYTES + BYTES_PER_ENTRY * self._most_entries)
+        self._history.trim(BASE_BYTES + BYTES_PER_ENTRY * self._most_entries)
 
     def _put_off(self, work: Callable[[], None], message: Lookup | Store) -> None:
         self._backlog.append(work)
@@ -74,16 +74,16 @@ class Reuse:
 
     def _store(self, store: Store) -> None:
         key_prefix = key_prefixes(store.namespace)[0]
-        path = self._recency.walk(key_prefix, store.keys)
-        self._recency.use(key_prefix, store.keys, path, _chunk_bytes(store, path))
+        path = self._history.walk(key_prefix, store.keys)
+        self._history.use(key_prefix, store.keys, path, _chunk_bytes(store, path))
 
     def _look_up(self, lookup: Lookup, key_prefix: bytes, hit: int, present: int) -> None:
-        path = self._recency.walk(key_prefix, lookup.keys)
+        path = self._history.walk(key_prefix, lookup.keys)
         if not lookup.repeated:
             self._count(lookup, path, hit, present)
         if hit:  # the rest counts as used once it is stored
             chunk_bytes = path[-1][0].chunk_bytes if path else _full_bytes(lookup.namespace)
-            self._recency.use(key_prefix, lookup.keys[: hit * KEY_BYTES], path, chunk_bytes)
+            self._history.use(key_prefix, lookup.keys[: hit * KEY_BYTES], path, chunk_bytes)
 
     def _count(self, lookup: Lookup, path: Path, hit: int, present: int) -> None:
         tokens, asked = lookup.namespace.chunk_tokens, len(lookup.keys) // KEY_BYTES
@@ -104,7 +104,7 @@ class Reuse:
                     hit = end
 
     def _count_hits(self, run: Run, chunks: int, tokens: int) -> None:
-        used_bytes = self._recency.bytes_since(run)
+        used_bytes = self._history.bytes_since(run)
         while chunks:
             size = bisect.bisect_left(self.sizes, used_bytes + run.chunk_bytes)
             fitting = chunks

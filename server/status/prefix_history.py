@@ -27,7 +27,7 @@ class Run:
 Path = list[tuple[Run, int]]  # the runs that some keys pass through, and up to which chunk
 
 
-class Recency:
+class PrefixHistory:
     def __init__(self) -> None:
         self.next_number = 0
         self.size_bytes = 0  # of this record itself

@@ -13,7 +13,7 @@ from kvshm.server.config import Config
 from kvshm.server.l1 import L1
 from kvshm.server.sessions import ServerSession, Sessions
 from kvshm.server.status.engines import Engines
-from kvshm.server.status.miss_analysis import Reuse
+from kvshm.server.status.miss_analysis import MissAnalysis
 from kvshm.server.status.models import Models
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol.messages import KEY_BYTES, RELEASE, Lookup
@@ -42,11 +42,11 @@ class Traffic:
         return totals | {"buckets": dict(within)}
 
 
-class Stats:
+class StatusReport:
     def __init__(
         self, config: Config, cache: Cache, l1: L1, sessions: Sessions, models: Models
     ) -> None:
-        self.engines, self.reuse, self._models = Engines(), Reuse(config, cache), models
+        self.engines, self.misses, self._models = Engines(), MissAnalysis(config, cache), models
         self._config, self._cache, self._l1, self._sessions = config, cache, l1, sessions
         self._lookup_tokens = 0
         self._hit_tokens = 0
@@ -56,7 +56,7 @@ class Stats:
     def count_lookup(self, session: ServerSession, lookup: Lookup, chunks: int) -> None:
         prefixes = key_prefixes(lookup.namespace)
         self._models.name(prefixes[0][:-1], session.label, session.engine)
-        self.reuse.looked_up(lookup, prefixes, chunks)
+        self.misses.looked_up(lookup, prefixes, chunks)
         if lookup.repeated:
             return
         tokens = lookup.namespace.chunk_tokens
@@ -88,7 +88,7 @@ class Stats:
     def report(self) -> dict[str, Any]:
         index = self._cache.index
         details, present = self._client_details(), self._sessions.present()
-        by_size = zip(self.reuse.sizes, self.reuse.hit_tokens(), strict=True)
+        by_size = zip(self.misses.sizes, self.misses.hit_tokens(), strict=True)
         return {
             "release": RELEASE,
             "chunk_size": self._config.chunk_size,
@@ -106,7 +106,7 @@ class Stats:
             "lookup_tokens_total": self._lookup_tokens,
             "hit_tokens_total": self._hit_tokens,
             "loaded_tokens_total": self._loaded_tokens,
-            "missed_tokens": self.reuse.missed_tokens(),
+            "missed_tokens": self.misses.missed_tokens(),
             "hit_rate_by_size": [
                 {
                     "size_bytes": size_bytes,

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 import zmq
 
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol import wire
 
@@ -20,8 +20,12 @@ class Raw(contextlib.ExitStack):
 
     def __init__(self, server):
         super().__init__()
-        self.key = self.enter_context(contextlib.closing(Key.open(server.epoch)))
-        self.epoch, self.secret, self.session = server.epoch, self.key.secret, self.key.hold()
+        self.key = self.enter_context(contextlib.closing(KeySegment.open(server.epoch)))
+        self.epoch, self.secret, self.session = (
+            server.epoch,
+            self.key.secret,
+            self.key.lock_session(),
+        )
         self.socket = self.enter_context(zmq.Context.instance().socket(zmq.DEALER))
         self.socket.linger, self.socket.rcvtimeo = 0, 60_000
         self.socket.connect(server.url)

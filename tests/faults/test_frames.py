@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from kvshm.server import deputy
 from kvshm.server.net.loop import Loop
-from kvshm.shm_layout.key import Key, unlink_epoch
+from kvshm.shm_layout.key import KeySegment, unlink_epoch
 from kvshm.transport.client.connection import Phase
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol import wire
@@ -82,7 +82,7 @@ def test_another_clients_lookup_is_answered_once_and_before_the_end_of_a_frame(m
         served.append(type(body))
         if isinstance(body, m.Store):
             asker.send(m.Lookup(NAMESPACE, raw.keys(1)))
-            assert loop.listener.socket.poll(WAIT_S * 1000)
+            assert loop.control.socket.poll(WAIT_S * 1000)
         elif isinstance(body, m.Commit):
             heard.append(asker.receive().body)
         respond(m.Done())
@@ -91,7 +91,7 @@ def test_another_clients_lookup_is_answered_once_and_before_the_end_of_a_frame(m
         return m.Done(7) if isinstance(body, m.Lookup) else None
 
     with contextlib.ExitStack() as stack:
-        key = stack.enter_context(contextlib.closing(Key.create()))
+        key = stack.enter_context(contextlib.closing(KeySegment.create()))
         stack.callback(unlink_epoch, key.epoch)
         loop = stack.enter_context(contextlib.closing(Loop(Address("127.0.0.1", 0))))
         where = SimpleNamespace(epoch=key.epoch, url=loop.address.url)

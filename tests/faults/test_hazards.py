@@ -13,7 +13,7 @@ import zmq
 import kvshm
 from kvshm.connector.transfers import Transfers
 from kvshm.server.service import Service
-from kvshm.server.status.report import Stats
+from kvshm.server.status.report import StatusReport
 from kvshm.transport.client import connection
 from kvshm.transport.client.channel import Channel
 from tests.cuda import stand_in
@@ -88,7 +88,7 @@ def test_a_check_that_raises_does_not_end_the_server(server):
 @pytest.mark.parametrize("route", SERVER_COPIES)
 def test_a_fault_after_a_copy_keeps_neither_its_client_nor_the_server(server, route):
     with Engine(server.url, route, width=64) as own:
-        server.run(plant_fault, Stats, "count_transfer")
+        server.run(plant_fault, StatusReport, "count_transfer")
         own.attempt(("store", 1), ("load", 1))
         wait_until(lambda: "a planted fault" in server.log)
     wait_until(lambda: server.status()["clients"] == server.status()["leased_chunks"] == 0)

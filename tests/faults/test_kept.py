@@ -177,7 +177,7 @@ def test_a_dead_servers_dma_gets_the_grace_period(server, start_client):
 )
 def test_a_damaged_hold_blocks_reuse_until_every_old_lock_is_gone(server, files, writer, damage):
     server.kill()
-    damage(files.holds)
+    damage(files.leases)
     server.start()
     assert "resume or kill" in server.log
     restart(server)
@@ -224,7 +224,7 @@ def test_random_damage_brings_right_bytes_or_a_miss(server, files):
                 engine.load(prompt - 1)
                 engine.store(prompt)
         server.kill()
-        path = chance.choice([files.entries] * 6 + [files.holds, files.pool])
+        path = chance.choice([files.entries] * 6 + [files.leases, files.pool])
         for _ in range(chance.choice([1, 5])):
             offset = chance.randrange(90) if path == files.pool else chance.randrange(4000, 9000)
             patch(path, offset, chance.randbytes(chance.choice([1, 8, 200])))
@@ -243,7 +243,7 @@ RUINS = {
     "version 2, and this release reads 1": lambda files: patch(files.entries, 8, b"\2"),
     "a key is missing": lambda files: files.key(*files.epochs()).unlink(),
     "no header": lambda files: files.entries.unlink(),
-    "holds is missing": lambda files: files.holds.unlink(),
+    "holds is missing": lambda files: files.leases.unlink(),
     "do not match": lambda files: patch(files.pool, 72, bytes(8)),
     "header is damaged": lambda files: patch(files.pool, 0, b"?"),
     "contradict": lambda files: patch(files.pool, 64, bytes(8)),
@@ -292,7 +292,10 @@ def test_a_start_that_is_refused_loses_nothing_and_leaves_nothing(server, files)
 def test_another_chunk_size_misses_and_another_group_shares(server, files):
     restart(server, "--chunk-size", 128, "--shm-group", os.getgid())
     assert "--chunk-size 256" in server.log and load(server) == 0
-    assert (files.pool.stat().st_mode & 0o777, files.holds.stat().st_mode & 0o777) == (0o660, 0o600)
+    assert (files.pool.stat().st_mode & 0o777, files.leases.stat().st_mode & 0o777) == (
+        0o660,
+        0o600,
+    )
     restart(server)
     assert files.pool.stat().st_mode & 0o777 == 0o600 and load(server) == PROMPT_TOKENS
 

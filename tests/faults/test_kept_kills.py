@@ -110,9 +110,9 @@ def test_a_kill_in_an_adoption(server, start_client, stride, damaged):
     server.kill()
     reader.kill()
     files = Files(server.kept_name)
-    left = {path: bytearray(path.read_bytes()) for path in (files.entries, files.holds)}
+    left = {path: bytearray(path.read_bytes()) for path in (files.entries, files.leases)}
     left[files.entries][4096 + 2 * 128 + 20] ^= 1  # past two notes, the head of prompt 1
-    left[files.holds][4096 + 20] ^= damaged  # the writer's
+    left[files.leases][4096 + 20] ^= damaged  # the writer's
     names = set(files_of(server.kept_name))
 
     for changes in itertools.count(1, stride):

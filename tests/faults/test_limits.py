@@ -83,14 +83,14 @@ def test_leases_are_limited(peer):
 
 def test_clients_are_limited(peer, server):
     for _ in range(MAX_SESSIONS - 2):
-        peer.session = peer.key.hold()
+        peer.session = peer.key.lock_session()
         assert peer.ask(REGISTER) == m.Done()
     with pytest.raises(kvshm.Error, match=f"{MAX_SESSIONS} clients, the limit"):
         Engine(server.url, width=64).register()
 
 
 def test_a_clients_waiting_copies_are_limited(peer):
-    peer.session = peer.key.hold()
+    peer.session = peer.key.lock_session()
     peer.ask(replace(REGISTER, route="ring"))
     for _ in range(MAX_WAITING):
         peer.send(m.Probe())  # each waits for a slot that never comes

@@ -19,7 +19,7 @@ import pytest
 import kvshm
 from kvshm.server.l1 import L1
 from kvshm.server.net import http
-from kvshm.server.net.control_socket import Listener
+from kvshm.server.net.control_socket import ControlSocket
 from kvshm.server.process import logs
 from kvshm.server.service import Service
 from kvshm.shm_layout import segment
@@ -149,10 +149,10 @@ def test_health_fails_while_the_server_has_all_the_clients_that_it_takes(tmp_pat
 
 
 def test_connections_that_come_while_the_loop_is_away_do_not_block_the_exit(tmp_path):
-    listener = Listener(Address(str(tmp_path / "s"), 0), None)
+    control = ControlSocket(Address(str(tmp_path / "s"), 0), None)
     for _ in range(2500):  # more events than ZMQ queues by default
-        wait_until(lambda: knocks(listener.address), 5)
-    listener.close()
+        wait_until(lambda: knocks(control.address), 5)
+    control.close()
     assert not (tmp_path / "s").exists()
 
 

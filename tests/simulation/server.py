@@ -64,7 +64,7 @@ class Server:
         self.service.handle(number, body, respond)
 
     def _check_commit(self, peer, number):
-        if held := peer.held.get(number):
+        if held := peer.leases.get(number):
             parts = [self.l1[at : at + size] for at, size in EXTENT.iter_unpack(held.lease.extents)]
             payload = b"".join(part.tobytes() for part in parts)
             self.host.check_commit(held.store, peer.rank, held.lease.chunks, payload)

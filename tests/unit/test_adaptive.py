@@ -107,9 +107,9 @@ def test_the_server_hits_exactly_as_the_bare_cache_does():
 def test_it_acts_as_lru_once_its_lessons_fail_and_tries_again_later():
     cache, traffic = cache_of(300, "adaptive"), Traffic()
     hit_rate(cache, traffic.loop(2000))
-    assert not cache.index.policy.score.is_behind
+    assert not cache.index.policy.guard.is_behind
     prompts = iter(traffic.recent(1500))
-    while not cache.index.policy.score.is_behind:
+    while not cache.index.policy.guard.is_behind:
         like_the_library(cache, next(prompts))
     later = traffic.recent(500)
     assert hit_rate(cache, later) == lru_rate(later, 300)
@@ -121,7 +121,7 @@ def test_a_clear_is_not_taken_for_a_failure():
     cache, prompts = cache_of(2000, "adaptive"), Traffic().loop(300)
     hit_rate(cache, prompts)
     caches.clear(cache)
-    assert hit_rate(cache, prompts) == 0.5 and not cache.index.policy.score.is_behind
+    assert hit_rate(cache, prompts) == 0.5 and not cache.index.policy.guard.is_behind
 
 
 @pytest.mark.parametrize("client", [like_the_library, like_vllm, like_a_producer])
@@ -162,7 +162,7 @@ def test_the_history_knows_what_lru_would_hit(capacity, operations):
 
     class Watcher(Listener):
         def used(self, entries, use):
-            _, arrival = past.record(use, *use.held())
+            _, arrival = past.record(use, *use.cached())
             predicted.append(arrival and arrival.lru_chunks)
 
     cache.index.listeners.append(Watcher())
@@ -190,5 +190,5 @@ def test_the_historys_memory_is_bounded_and_needs_no_collector(monkeypatch, chun
         gc.set_debug(0)
         gc.garbage.clear()
         gc.enable()
-    held = held.filter_traces([tracemalloc.Filter(False, "*/odds.py")])  # of a fixed size
+    held = held.filter_traces([tracemalloc.Filter(False, "*/return_model.py")])  # of a fixed size
     assert 100_000 < sum(trace.size for trace in held.traces) < 250_000

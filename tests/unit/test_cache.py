@@ -106,7 +106,7 @@ def test_listeners_hear_of_each_publication_use_and_removal():
             heard.append("+" + letters[entry.key[-16:]])
 
         def used(self, entries, use):
-            heard.append(use.step.name + ":" + "".join(letters[it.key[-16:]] for it in entries))
+            heard.append(use.stage.name + ":" + "".join(letters[it.key[-16:]] for it in entries))
 
         def removed(self, entry):
             heard.append("-" + letters[entry.key[-16:]])

@@ -8,7 +8,7 @@ import pytest
 
 from kvshm import Error
 from kvshm.shm_layout import key, mapping, segment
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.shm_layout.pool import OwnedPool, Pool
 from kvshm.shm_layout.ring import Ring
 from kvshm.transport.protocol import messages, wire
@@ -16,7 +16,7 @@ from kvshm.transport.protocol import messages, wire
 
 @pytest.fixture
 def own():
-    with contextlib.closing(Key.create()) as created:
+    with contextlib.closing(KeySegment.create()) as created:
         yield created
         key.unlink_epoch(created.epoch)
 

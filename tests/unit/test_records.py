@@ -48,7 +48,7 @@ def test_the_header_and_the_cells():
 
 
 def test_a_hold_has_a_larger_cell():
-    file = File(kind=Kind.HOLDS)
+    file = File(kind=Kind.LEASES)
     assert [file.records.write(bytes(1008)) for _ in range(2)] == [512, 640]
     assert file.read()[12] == 5
 
@@ -56,11 +56,11 @@ def test_a_hold_has_a_larger_cell():
 @pytest.mark.parametrize(
     ("record", "golden"),
     [
-        (kept.Stored(b"k", b"p", b"e"), "94 00 c4016b c40170 c40165"),
-        (kept.Hold(1 << 40, 3, True, b"e"), "95 01 cf0000010000000000 03 c3 c40165"),
-        (kept.Settings(256), "92 02 cd0100"),
-        (kept.Label(b"n", "é"), "93 03 c4016e a2c3a9"),
-        (kept.Retained("a", 1.5, [b"k"]), "94 04 a161 cb3ff8000000000000 91c4016b"),
+        (kept.EntryRecord(b"k", b"p", b"e"), "94 00 c4016b c40170 c40165"),
+        (kept.LeaseRecord(1 << 40, 3, True, b"e"), "95 01 cf0000010000000000 03 c3 c40165"),
+        (kept.SettingsRecord(256), "92 02 cd0100"),
+        (kept.LabelRecord(b"n", "é"), "93 03 c4016e a2c3a9"),
+        (kept.RetentionRecord("a", 1.5, [b"k"]), "94 04 a161 cb3ff8000000000000 91c4016b"),
     ],
 )
 def test_a_record(record, golden):

@@ -11,9 +11,9 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from kvshm.server.cache.eviction.history import History, Path, Prompt
-from kvshm.server.cache.eviction.lru_guard import Score
-from kvshm.server.cache.eviction.return_model import GRADES, Odds, kind_of
-from kvshm.server.cache.index import Entry, Index, Policy, Step, Use
+from kvshm.server.cache.eviction.lru_guard import LruGuard
+from kvshm.server.cache.eviction.return_model import GRADES, ReturnModel, kind_of
+from kvshm.server.cache.index import Entry, Index, Policy, Stage, Use
 from kvshm.shm_layout import arena
 
 _PATIENCE = 64  # in prompts: how long a request's next message is waited for
@@ -34,8 +34,8 @@ class _Batch:
 class Adaptive(Policy):
     def __init__(self, index: Index) -> None:
         self.history = History(index)
-        self.score = Score()
-        self._arena, self._odds = index.arena, Odds()
+        self.guard = LruGuard()
+        self._arena, self._model = index.arena, ReturnModel()
         self._queues: list[Queue] = [OrderedDict() for _ in range(GRADES)]
         self._under_way: Queue = OrderedDict()  # a load or a piece is to come, so these go last
         self._leased: Queue = OrderedDict()  # set aside until the next use
@@ -44,19 +44,19 @@ class Adaptive(Policy):
     def used(self, entries: list[Entry], use: Use | None) -> None:
         grade, queue, last_common = GRADES // 2, self._under_way, None
         if use:
-            held_chunks, held_bytes = use.held()
-            prompt, arrival = self.history.record(use, held_chunks, held_bytes)
+            cached_chunks, cached_bytes = use.cached()
+            prompt, arrival = self.history.record(use, cached_chunks, cached_bytes)
             if arrival:
                 self._learn(prompt, arrival.path)
-                self._keep_score(prompt, held_chunks - arrival.lru_chunks)
-            grade = self._odds.grade_of[prompt.kind]
-            if use.step is not Step.LOOKUP and held_chunks >= prompt.chunks:
+                self._keep_score(prompt, cached_chunks - arrival.lru_chunks)
+            grade = self._model.grade_of[prompt.kind]
+            if use.stage is not Stage.LOOKUP and cached_chunks >= prompt.chunks:
                 queue = self._queues[grade]
-            if 0 < prompt.common_chunks <= held_chunks:
+            if 0 < prompt.common_chunks <= cached_chunks:
                 last_common = use.table[0][prompt.common_chunks - 1]
         elif entries and not entries[0].place:
             if entries[0].missing_ranks:  # it is to come from L2, so its hit will not be ours
-                self.score.lead_bytes -= arena.total_bytes(entries[0].extents)
+                self.guard.lead_bytes -= arena.total_bytes(entries[0].extents)
             else:  # its retention has ended
                 queue = self._queues[grade]
         self._requeue()
@@ -78,7 +78,7 @@ class Adaptive(Policy):
                 self._move(batch, self._leased)
             elif entry.first_child:
                 self._hand_on(batch, entry.first_child.place)
-            elif entry is batch.last_common and not self.score.is_behind:
+            elif entry is batch.last_common and not self.guard.is_behind:
                 # Others have come for this head, whatever the odds of its last prompt.
                 batch.grade, batch.used_at, batch.last_common = GRADES - 1, self.history.now, None
                 self._move(batch, self._queues[batch.grade])
@@ -97,27 +97,27 @@ class Adaptive(Policy):
                 pause = prompt.number - earlier.number
                 if not earlier.has_returned:
                     earlier.has_returned = True
-                    self._odds.returned(earlier.number, earlier.kind, pause)
+                    self._model.returned(earlier.number, earlier.kind, pause)
         prompt.kind = kind_of(prompt.turn, prompt.chunks - known_chunks, pause)
-        self._odds.arrived(prompt.number, prompt.kind)
+        self._model.arrived(prompt.number, prompt.kind)
 
     def _keep_score(self, prompt: Prompt, gained_chunks: int) -> None:
-        if prompt.first_step is Step.STORE:
+        if prompt.first_stage is Stage.STORE:
             return  # nobody has asked for a hit
-        was_behind, size = self.score.is_behind, prompt.chunk_bytes
-        self.score.count(prompt.chunks * size, gained_chunks * size, self._arena.size_bytes)
-        if self.score.is_behind and not was_behind:
-            self._odds.fade(0.25)  # what it has learned may have been true of other traffic
+        was_behind, size = self.guard.is_behind, prompt.chunk_bytes
+        self.guard.count(prompt.chunks * size, gained_chunks * size, self._arena.size_bytes)
+        if self.guard.is_behind and not was_behind:
+            self._model.fade(0.25)  # what it has learned may have been true of other traffic
 
     def _least_worth(self) -> _Batch | None:
         queues = [queue for queue in self._queues if queue]
         ends = [next(iter(queue)) for queue in queues]
-        if self.score.is_behind or not queues:
+        if self.guard.is_behind or not queues:
             ends += itertools.islice(self._under_way, 1)
             return min(ends, key=operator.attrgetter("used_at"), default=None)
         # Worth rises until the usual time of a return and then falls, so the least is at an end.
         ends += [next(reversed(queue)) for queue in queues]
-        now, worth = self.history.now, self._odds.worth
+        now, worth = self.history.now, self._model.worth
         return min(ends, key=lambda it: (worth(it.grade, now - it.used_at), it.used_at))
 
     def _gather(self, batch: _Batch) -> None:

@@ -13,7 +13,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvshm.server.cache.index import Index, Step, Use
+from kvshm.server.cache.index import Index, Stage, Use
 from kvshm.server.cache.keys import entry_key
 from kvshm.transport.protocol.messages import KEY_BYTES
 
@@ -27,7 +27,7 @@ class Prompt:
     """One request, however many messages it takes."""
 
     number: int
-    first_step: Step
+    first_stage: Stage
     chunks: int
     key_prefix: bytes
     keys: bytes  # its run, empty once it is forgotten
@@ -62,16 +62,18 @@ class History:
         self._past_lru: OrderedDict[Prompt, None] = OrderedDict()
         self._lru_bytes = 0
 
-    def record(self, use: Use, held_chunks: int, held_bytes: int) -> tuple[Prompt, Arrival | None]:
+    def record(
+        self, use: Use, cached_chunks: int, cached_bytes: int
+    ) -> tuple[Prompt, Arrival | None]:
         """The request that a message is part of, and its arrival if this is the first."""
         path, arrival = self._walk(use), None
         if not (prompt := self._joined(use, path)):
             prompt, arrival = self._begin(use, path)
-            path = [(prompt, held_chunks)]
+            path = [(prompt, cached_chunks)]
         for run, end in reversed(path):
-            if held_chunks:
-                run.lru_end = max(run.lru_end, min(end, held_chunks))
-                run.chunk_bytes = held_bytes // held_chunks
+            if cached_chunks:
+                run.lru_end = max(run.lru_end, min(end, cached_chunks))
+                run.chunk_bytes = cached_bytes // cached_chunks
             self._weigh(run)
             self._past_lru.pop(run, None)
             self._in_lru[run] = None
@@ -95,10 +97,10 @@ class History:
         prompt, end = path[-1]
         if not (rest := use.keys[end * KEY_BYTES :]):
             is_early_piece = end < use.prompt_chunks  # a later one will tell what it adds
-            is_later = use.repeated or use.step > prompt.first_step
+            is_later = use.repeated or use.stage > prompt.first_stage
             return prompt if is_early_piece or is_later else None
         # A lookup leaves out the prompt's last token, and so it may be a chunk short.
-        is_next_piece = use.step is Step.STORE and use.prompt_chunks <= prompt.chunks + 1
+        is_next_piece = use.stage is Stage.STORE and use.prompt_chunks <= prompt.chunks + 1
         if not is_next_piece or (end - prompt.start) * KEY_BYTES < len(prompt.keys):
             return None
         prompt.keys += rest
@@ -108,7 +110,7 @@ class History:
 
     def _begin(self, use: Use, path: Path) -> tuple[Prompt, Arrival]:
         self.now += 1
-        prompt = Prompt(self.now, use.step, use.prompt_chunks, use.key_prefix, use.keys)
+        prompt = Prompt(self.now, use.stage, use.prompt_chunks, use.key_prefix, use.keys)
         for run, end in path:
             if prompt.lru_end == run.start < run.lru_end:
                 prompt.lru_end, prompt.chunk_bytes = min(end, run.lru_end), run.chunk_bytes

@@ -7,7 +7,7 @@ _STAKE_OF_POOL = 1 / 8
 _USUAL_OF_PROMPTS = 256
 
 
-class Score:
+class LruGuard:
     def __init__(self) -> None:
         self.is_behind = False
         self.lead_bytes = 0.0  # our hits less LRU's

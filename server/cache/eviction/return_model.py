@@ -40,7 +40,7 @@ def kind_of(turn: int, new_chunks: int, pause: int) -> int:
     return kind * pauses + min(pause.bit_length(), pauses - 1)
 
 
-class Odds:
+class ReturnModel:
     def __init__(self) -> None:
         self.grade_of = [GRADES // 2] * _KINDS
         self._worth = [[0.0] * _BUCKETS] * GRADES

@@ -7,49 +7,51 @@ from collections.abc import Hashable
 
 from kvshm.server.cache.index import Entry
 from kvshm.server.service import Service
-from kvshm.shm_layout.kept import Label, Note, Retained, Settings, encode
+from kvshm.shm_layout.kept import Annotation, LabelRecord, RetentionRecord, SettingsRecord, encode
 from kvshm.shm_layout.records import Records
 from kvshm.transport.protocol.messages import MAX_RETAIN_S
 
 log = logging.getLogger(__name__)
 
 
-class Notes:
+class AnnotationRecorder:
     def __init__(self, file: Records) -> None:
         self._file = file
         self._places: dict[Hashable, int] = {}  # by subject
 
-    def resume(self, service: Service, chunk_tokens: int, found: dict[int, Note]) -> None:
+    def resume(self, service: Service, chunk_tokens: int, found: dict[int, Annotation]) -> None:
         """Each note that still counts is written anew, as the service takes it in."""
         service.models.on_label = self._labelled
         service.cache.on_retention = self._retained
         entries = service.cache.index.entries
-        for place, note in found.items():
-            match note:
-                case Label(namespace, label):
+        for place, annotation in found.items():
+            match annotation:
+                case LabelRecord(namespace, label):
                     service.models.name(namespace, label)
-                case Retained(name, ends_at, keys) if (left_s := ends_at - time.time()) > 0:
+                case RetentionRecord(name, ends_at, keys) if (left_s := ends_at - time.time()) > 0:
                     present = [entries[key] for key in keys if key in entries]
                     service.cache.retain_entries(present, min(left_s, MAX_RETAIN_S), name)
-                case Settings(earlier) if earlier != chunk_tokens:
+                case SettingsRecord(earlier) if earlier != chunk_tokens:
                     log.warning(
                         "the kept pool was filled with --chunk-size %d; chunks of another size "
                         "are not hit, and go as room is needed",
                         earlier,
                     )
             self._file.erase(place)
-        self._replace(Settings, Settings(chunk_tokens))
+        self._replace(SettingsRecord, SettingsRecord(chunk_tokens))
 
     def _labelled(self, namespace: bytes, label: str | None) -> None:
-        self._replace(namespace, None if label is None else Label(namespace, label))
+        self._replace(namespace, None if label is None else LabelRecord(namespace, label))
 
     def _retained(self, name: str, seconds: float, entries: list[Entry]) -> None:
         keys = [entry.key for entry in entries]
-        self._replace(name, Retained(name, time.time() + seconds, keys) if seconds > 0 else None)
+        self._replace(
+            name, RetentionRecord(name, time.time() + seconds, keys) if seconds > 0 else None
+        )
 
-    def _replace(self, subject: Hashable, note: Note | None) -> None:
+    def _replace(self, subject: Hashable, annotation: Annotation | None) -> None:
         if place := self._places.pop(subject, 0):
             self._file.erase(place)
-        if note:
+        if annotation:
             with contextlib.suppress(OSError):  # the entries' records will say that room is short
-                self._places[subject] = self._file.write(encode(note))
+                self._places[subject] = self._file.write(encode(annotation))

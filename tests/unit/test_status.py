@@ -29,18 +29,18 @@ class Pool:
         self.cache.index.arena.grow(entries * ENTRY_BYTES)
         self.cache.index.listeners.append(self.models)
         config = SimpleNamespace(pool_bytes=entries * ENTRY_BYTES, l2_url=None)
-        self.reuse = miss_analysis.Reuse(config, self.cache)
+        self.misses = miss_analysis.MissAnalysis(config, self.cache)
 
     def look_up(self, ids, space=None):
         lookup = m.Lookup(space or namespace(), keys(ids))
         hit = self.cache.lookup(lookup.namespace, lookup.keys)
-        self.reuse.looked_up(lookup, key_prefixes(lookup.namespace), hit)
+        self.misses.looked_up(lookup, key_prefixes(lookup.namespace), hit)
         return hit
 
     def store(self, ids, space=None, windows=()):
         store = m.Store(space or namespace(), keys(ids), [[*range(len(ids))], *windows], len(ids))
         self.cache.commit(self.cache.reserve(store, 0)[0])
-        self.reuse.stored(store)
+        self.misses.stored(store)
 
 
 def conversations(seed, count):
@@ -62,11 +62,11 @@ def test_the_curve_is_lrus_own_at_every_size_and_each_missed_chunk_has_a_reason(
         for end in len(prompt) // 2, len(prompt):
             pool.store(prompt[:end])
     sizes = [int(multiple * capacity) for multiple in miss_analysis.MULTIPLES]
-    assert pool.reuse.hit_tokens() == [lru_hits(prompts, size) for size in sizes]
+    assert pool.misses.hit_tokens() == [lru_hits(prompts, size) for size in sizes]
     new = len({chunk for prompt in prompts for chunk in prompt})
     evicted = sum(map(len, prompts)) - hits - new
     assert evicted
-    assert pool.reuse.missed_tokens() == {
+    assert pool.misses.missed_tokens() == {
         "new": new,
         "evicted": evicted,
         "cleared": 0,
@@ -77,31 +77,31 @@ def test_the_curve_is_lrus_own_at_every_size_and_each_missed_chunk_has_a_reason(
 def test_what_is_only_looked_up_would_hit_in_no_pool():
     pool = Pool(8)
     assert [pool.look_up([1, 2]), pool.look_up([1, 2])] == [0, 0]
-    assert (pool.reuse.hit_tokens(), pool.reuse.missed_tokens()["new"]) == ([0] * 5, 4)
+    assert (pool.misses.hit_tokens(), pool.misses.missed_tokens()["new"]) == ([0] * 5, 4)
 
 
 def test_a_prefix_without_its_state_is_incomplete_and_states_count_by_how_many_there_are():
     pool, hybrid = Pool(14), namespace(window=True)
     pool.store([1, 2, 3, 4], hybrid, windows=[[3]])  # half of the pool
     assert [pool.look_up(ids, hybrid) for ids in ([1, 2, 3, 4], [1, 2, 3, 9])] == [4, 0]
-    assert pool.reuse.missed_tokens() == {"new": 1, "evicted": 0, "cleared": 0, "incomplete": 3}
-    assert pool.reuse.hit_tokens()[0] >= 4
+    assert pool.misses.missed_tokens() == {"new": 1, "evicted": 0, "cleared": 0, "incomplete": 3}
+    assert pool.misses.hit_tokens()[0] >= 4
 
 
 def test_the_record_of_prompts_is_bounded_and_what_it_forgets_is_new(monkeypatch):
     monkeypatch.setattr(miss_analysis, "BASE_BYTES", 100_000)
     monkeypatch.setattr(prefix_history, "_MAX_PAGES", 4)
     pool = Pool(4)
-    order = pool.reuse._recency
+    order = pool.misses._history
     for number in range(2000):
         pool.store([number])
         assert order.size_bytes <= 100_000 + 4 * miss_analysis.BYTES_PER_ENTRY
     pool.look_up([0])
     pool.look_up([1990])
-    assert pool.reuse.missed_tokens() == {"new": 1, "evicted": 1, "cleared": 0, "incomplete": 0}
+    assert pool.misses.missed_tokens() == {"new": 1, "evicted": 1, "cleared": 0, "incomplete": 0}
     for _ in range(2000):
         pool.look_up([1999])
-    pool.reuse.catch_up()
+    pool.misses.catch_up()
     assert len(order._runs) <= 4 * prefix_history._PAGE and len(order._by_first_key) == 1
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from kvshm.server.cache.cache import Cache
-from kvshm.server.optional.announced_stores import EXPECTED_S, Expected
+from kvshm.server.optional.announced_stores import ANNOUNCED_S, AnnouncedStores
 from kvshm.transport.protocol.messages import KEY_BYTES, Group, Lookup, Namespace, Store
 from tests.support import caches
 
@@ -16,7 +16,7 @@ class Rig:
     def __init__(self):
         self.now, self.answers, self.cache = 0.0, [], Cache()
         self.cache.index.arena.grow(4096)
-        self.expected = Expected(self.cache, lambda: self.now)
+        self.expected = AnnouncedStores(self.cache, lambda: self.now)
         self.expected.announce(STORE)
 
     def look_up(self, keys=KEYS, wait_s=0.5):
@@ -62,7 +62,7 @@ def test_a_store_that_never_comes_delays_one_lookup_and_only_to_its_deadline():
 
 def test_an_announcement_expires():
     rig = Rig()
-    rig.pass_time(EXPECTED_S)
+    rig.pass_time(ANNOUNCED_S)
     rig.look_up()
     assert rig.answers == [0]
 

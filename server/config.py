@@ -2,7 +2,7 @@ import grp
 import math
 from dataclasses import dataclass
 
-from kvshm.server.cache.eviction import policy_named
+from kvshm.server.cache.eviction.policies import policy_named
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.address import DEFAULT_PORT, Address
 from kvshm.transport.protocol.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S

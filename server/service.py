@@ -1,212 +1,253 @@
-"""A handler for each request. All of it runs on the loop's thread, but for the copies."""
+"""The service: a handler for each request that a plain store or load needs.
 
-import collections
+A client *leases* space in L1, the bytes are copied, and the lease ends. Which requests that takes
+depends on who copies, and that is a property of the session's route:
+
+    who copies           store                      load
+    the client           Store, (copy), Commit      Retrieve, (copy), Release
+    the server           Copy, Commit               Copy
+    both, by a ring      Copy, (copy), Commit       Copy, (copy), Release
+
+The answer that names a lease, `Reserved` or `Found`, is a *grant*. A handler is a generator that
+yields its one answer, and yields a pause where it has to wait (`tasks.py`). All of this runs on the
+loop's thread, but for the server's copies, which run on the session's lanes.
+
+Everything else that the server does is a feature that plugs in here (`feature.py`).
+"""
+
 import functools
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvshm.server.cache.cache import Cache, entry_bytes, hit_chunks
-from kvshm.server.cache.keys import key_prefixes
-from kvshm.server.config import Config
+from kvshm.server.cache.cache import Cache
+from kvshm.server.feature import Feature, Handler
 from kvshm.server.l1 import L1
-from kvshm.server.optional.announced_stores import AnnouncedStores
-from kvshm.server.optional.clearing import Clearing
-from kvshm.server.optional.removals import Removals
 from kvshm.server.runtime import Runtime
-from kvshm.server.sessions import MAX_SESSIONS, LeaseState, OpenLease, ServerSession, Sessions
-from kvshm.server.status.models import Models
-from kvshm.server.status.report import StatusReport
-from kvshm.server.tasks import Respond, Resume, Steps, Task, advance
+from kvshm.server.sessions import LeaseState, OpenLease, ServerSession, Sessions
+from kvshm.server.store_queue import StoreQueue
+from kvshm.server.tasks import Respond, Steps, Task, advance, in_steps
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy.plan import Direction, Ints, Wait
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import CopyingSide, granted_blocks
 
-if TYPE_CHECKING:
-    from kvshm.server.l2.tier import Tier
-
 log = logging.getLogger(__name__)
 
-_GLANCE_ENTRIES = 16_384
-
-Grant = m.Reserved | m.Found
+Grant = m.Reserved | m.Found  # its `lease` is 0 if there is nothing to copy
 
 
 class Service:
     def __init__(
         self,
-        config: Config,
-        key: KeySegment,
+        cache: Cache,
+        sessions: Sessions,
         l1: L1,
         runtime: Runtime,
+        chunk_tokens: int,
+        l2_deadline_s: float,
     ) -> None:
-        post, clock = runtime.post, runtime.clock
-        self.cache = Cache(config.eviction_policy, clock)
-        self.sessions = Sessions(key, config.gid, self.cache, l1, runtime)
-        self.models = Models()
-        self.cache.index.listeners.append(self.models)
-        self.stats = StatusReport(config, self.cache, l1, self.sessions, self.models)
-        self.l2: Tier | None = None
-        self._config, self._l1, self._clock = config, l1, clock
-        self._expected = AnnouncedStores(self.cache, clock)
-        self._clearing = Clearing(self.cache.index, self.models, self.stats.misses, post)
-        self._removals = Removals(self.cache)
+        self.cache, self.sessions = cache, sessions
+        self._l1, self._post, self._clock = l1, runtime.post, runtime.clock
+        self._welcome = m.Welcome(chunk_tokens, m.RELEASE, l2_deadline_s)
+        self._stores = StoreQueue(cache, l1, runtime.post)
         self._lease_numbers = itertools.count(1)
-        self._early_stores: collections.deque[tuple[m.Store, Resume]] = collections.deque()
-        self._handlers: dict[type, Callable[[int, Any], Task]] = {
+        self._features: list[Feature] = []
+        self._handlers: dict[type, Handler] = {
             m.Hello: self._hello,
             m.Register: self._register,
-            m.Describe: self._describe,
             m.Probe: self._probe,
-            m.Unregister: self.sessions.unregister,
             m.Heartbeat: self._heartbeat,
+            m.Unregister: sessions.unregister,
+            m.Status: self._report,
             m.Lookup: self._lookup,
-            m.Announce: self._announce,
-            m.Retain: self._retain,
-            m.EndRetention: self._end_retention,
             m.Store: self._lend,
             m.Retrieve: self._lend,
             m.Copy: self._copy,
             m.Commit: self._commit,
             m.Release: self._release,
-            m.Follow: self._follow,
-            m.Status: self._report,
-            m.Clear: self._clear,
         }
 
+    def plug_in(self, feature: Feature) -> None:
+        self._features.append(feature)
+        self._handlers.update(feature.handlers())
+
     def handle(self, session: int, body: m.Body, respond: Respond) -> None:
+        """Begin to serve a request. `respond` is called exactly once, now or later."""
         advance(self._handlers[type(body)](session, body), respond)
 
     def status(self) -> dict[str, Any]:
-        return self.stats.report() | (self.l2.status() if self.l2 else {})
-
-    def glance(self, number: int, body: m.Body) -> m.Done | None:
-        """For the deputy's thread. A hit is only advice, so a changing index does no harm."""
-        if isinstance(body, m.Heartbeat | m.Lookup):
-            self._active(number)
-            if isinstance(body, m.Heartbeat):
-                return m.Done()
-            if len(body.keys) * len(body.namespace.groups) <= _GLANCE_ENTRIES * m.KEY_BYTES:
-                hit = hit_chunks(body.namespace, self.cache.table(body.namespace, body.keys))
-                if hit * m.KEY_BYTES == len(body.keys) or not (self.l2 or body.wait_s):
-                    return m.Done(hit)
-        return None
+        fields: dict[str, Any] = {}
+        for feature in self._features:
+            fields |= feature.status()
+        return fields
 
     def grow(self) -> None:
-        """Take in the slices that have become ready, and resume the stores that waited for them."""
+        """Take in the part of the pool that has become ready, and resume what waited for it."""
         arena = self.cache.index.arena
-        if ready_bytes := self._l1.pool.ready_bytes - arena.size_bytes:
-            arena.grow(ready_bytes)
-        while self._early_stores and not self._is_early(self._early_stores[0][0]):
-            self._early_stores.popleft()[1]()
-        if self.l2:
-            self.l2.tick()
+        if self._l1.pool.ready_bytes > arena.size_bytes:
+            arena.grow(self._l1.pool.ready_bytes - arena.size_bytes)
+        self._stores.pool_grew()
+        for feature in self._features:
+            feature.pool_grew()
 
     def tick(self) -> None:
         self.sessions.dismiss_dead()
-        self._expected.tick()
-        self.stats.misses.catch_up()
-        if self.l2:
-            self.l2.tick()
+        for feature in self._features:
+            feature.tick()
 
     def stop(self) -> None:
-        if self.l2:
-            self.l2.stop_reading()
+        """Begin to shut down. The loop must go on until every session has drained."""
+        for feature in self._features:
+            feature.stop()
         self.sessions.dismiss_all()
 
-    def _active(self, number: int) -> ServerSession:
-        session = self.sessions.find(number)
-        session.check()
-        return session
+    def close(self) -> None:
+        self.stop()  # should the loop itself have failed, no thread is left waiting
+        for feature in self._features:
+            feature.close()
+
+    # Sessions
 
     def _hello(self, *_: object) -> Task:
-        deadline_s = self._config.l2_deadline_s if self.l2 else 0.0
-        yield m.Welcome(self._config.chunk_size, m.RELEASE, deadline_s, self._l1.capacity_bytes)
+        yield replace(self._welcome, pool_bytes=self._l1.capacity_bytes)
 
     def _register(self, number: int, register: m.Register) -> Task:
-        yield from self.sessions.register(number, register)
-        if register.engine_report:
-            session = self.sessions.find(number)
-            self.stats.engines.describe(session, register.engine_report, self.sessions.present())
-
-    def _describe(self, number: int, describe: m.Describe) -> Task:
-        session = self.sessions.find(number)
-        self.stats.engines.describe(session, describe.engine_report, self.sessions.present())
+        session = yield from self.sessions.register(number, register)
         yield m.Done()
-
-    def _follow(self, number: int, follow: m.Follow) -> Task:
-        self._active(number)
-        yield self._removals.changes(follow)
-
-    def _report(self, *_: object) -> Task:
-        yield m.Report(self.status())
-
-    def _clear(self, _: int, clear: m.Clear) -> Task:
-        return self._clearing.clear(clear, self.l2)
-
-    def _heartbeat(self, number: int, _: m.Heartbeat) -> Task:
-        self._active(number)
-        yield m.Done()
+        for feature in self._features:
+            feature.registered(session, register)
 
     def _probe(self, number: int, _: m.Probe) -> Task:
-        session = self._active(number)
+        """Run the server's part of the test copy, by which a new client checks its route."""
+        session = self.sessions.active(number)
         session.check_may_queue()
-        if not (echo := session.echo):
+        echo = session.echo
+        if not echo:
             raise Error("the server has no part in this route's copies")
         error = yield session.on_lane(Direction.LOAD, lambda: echo)
         yield m.Refusal(str(error)) if error else m.Done()
 
-    def _announce(self, number: int, announce: m.Announce) -> Task:
-        self._active(number)
-        self._expected.announce(announce.store)
+    def _heartbeat(self, number: int, _: m.Heartbeat) -> Task:
+        self.sessions.active(number)
         yield m.Done()
 
-    def _retain(self, number: int, retain: m.Retain) -> Task:
-        self._active(number)
-        self.cache.retain_all(retain.namespace, retain.keys, retain.retentions)
-        yield m.Done()
+    def _report(self, *_: object) -> Task:
+        yield m.Report(self.status())
 
-    def _end_retention(self, number: int, end: m.EndRetention) -> Task:
-        self._active(number)
-        self.cache.release_retained(end.name)
-        yield m.Done()
+    # Lookups, stores and loads
 
     def _lookup(self, number: int, lookup: m.Lookup) -> Task:
-        session = self._active(number)
-        if lookup.wait_s:
-            yield functools.partial(self._expected.wait, lookup)
-        if self.l2:
-            yield functools.partial(self.l2.before_reading, lookup.namespace, lookup.keys)
+        session = self.sessions.active(number)
+        yield from self._before_reading(lookup)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
         yield m.Done(chunks)
-        self.stats.count_lookup(session, lookup, chunks)
+        for feature in self._features:
+            feature.looked_up(session, lookup, chunks)
 
     def _lend(self, number: int, request: m.Store | m.Retrieve) -> Task:
-        session = self._active(number)
+        """Lease space to a client that reads or writes L1 by itself."""
+        session = self.sessions.active(number)
         grant = yield from self._grant(session, request)
         yield grant
-        if (opened := session.leases.get(grant.lease)) and opened.store:
+        opened = session.leases.get(grant.lease)
+        if opened and opened.store:
             self.cache.index.note_reserved(opened.lease.entries)
 
     def _copy(self, number: int, copy: m.Copy) -> Task:
-        session = self._active(number)
+        """Lease space, and run the server's part of the copy."""
+        session = self.sessions.active(number)
         if not (session.route and session.end):
             raise Error("the server has no part in this route's copies")
         if any(len(ids) % 8 for ids in copy.block_ids):
             raise Error("block ids must be 64-bit integers")
         grant = yield from self._grant(session, copy.request, copy.whole)
-        if not grant.lease:  # there is nothing to copy
+        if not grant.lease:
             yield grant
         elif session.route.copier is CopyingSide.SERVER:
             yield from self._copy_alone(session, copy, grant)
         else:
             yield from self._copy_with_client(session, grant)
+
+    def _commit(self, number: int, commit: m.Commit) -> Task:
+        """End a store's lease, and publish what it wrote."""
+        session = self.sessions.active(number)
+        opened = yield from session.lease_after_copy(commit.lease)
+        if not (opened and opened.store) or (session.end and opened.state is not LeaseState.COPIED):
+            raise Error(f"lease {commit.lease} is not a store that has been copied")
+        lease = session.pop_lease(commit.lease)
+        chunks = yield from in_steps(self.cache.commit(lease), self._post)
+        yield m.Done(chunks)
+        self._tell_of_transfer(session, opened, chunks * lease.chunk_tokens)
+        for feature in self._features:
+            feature.store_committed(opened.store, lease, chunks)
+
+    def _release(self, number: int, release: m.Release) -> Task:
+        """End a load's lease, or abandon a store. A session that has ended may still do so."""
+        session = self.sessions.find(number)
+        opened = yield from session.lease_after_copy(release.lease)
+        if opened:
+            self.cache.release(session.pop_lease(release.lease))
+        elif release.used:
+            raise Error("the server's part of this load failed or was cut off; its log says why")
+        yield m.Done()
+        if opened and release.used and not opened.store:
+            self._tell_of_transfer(session, opened, opened.loaded_tokens)
+
+    # Leasing
+
+    def _grant(
+        self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
+    ) -> Steps[Grant]:
+        for feature in self._features:
+            feature.transfer_requested(session, request.namespace)
+        if isinstance(request, m.Store):
+            return (yield from self._grant_store(session, request))
+        return (yield from self._grant_load(session, request, whole))
+
+    def _grant_store(self, session: ServerSession, store: m.Store) -> Steps[m.Reserved]:
+        lease = yield from self._stores.reserve(session, store)
+        number = 0
+        if lease.entries:
+            number = next(self._lease_numbers)
+            session.add_lease(number, OpenLease(lease, self._clock(), store))
+        if lease.unfit:
+            message = "%d chunks from %r did not fit in L1; raise --l1-size-gb"
+            log.warning(message, lease.unfit, session.label)
+        elif not lease.entries:
+            reason = "the start of the prompt is missing" if lease.headless else "nothing new"
+            log.info("stored 0 tokens for %r: %s", session.label, reason)
+        for feature in self._features:
+            feature.store_reserved(store, lease)
+        return m.Reserved(number, lease.chunks, lease.extents, lease.unfit, lease.headless)
+
+    def _grant_load(
+        self, session: ServerSession, retrieve: m.Retrieve, whole: bool
+    ) -> Steps[m.Found]:
+        """With `whole`, a hit that is shorter than the request counts as a miss."""
+        yield from self._before_reading(retrieve)
+        session.check_may_lease(retrieve.namespace)
+        chunks, lease = self.cache.find(retrieve, session.rank)
+        if not lease.entries or (whole and chunks * m.KEY_BYTES < len(retrieve.keys)):
+            self.cache.release(lease)
+            log.info("retrieved 0 tokens for %r: a miss", session.label)
+            return m.Found(0, chunks, b"")
+        number = next(self._lease_numbers)
+        loaded_tokens = max(0, chunks * lease.chunk_tokens - retrieve.own_tokens)
+        session.add_lease(number, OpenLease(lease, self._clock(), None, loaded_tokens))
+        return m.Found(number, chunks, lease.extents)
+
+    def _before_reading(self, request: m.Lookup | m.Retrieve) -> Steps[None]:
+        for feature in self._features:
+            pause = feature.before_reading(request)
+            if pause:
+                yield pause
+
+    # The server's copies
 
     def _copy_alone(self, session: ServerSession, copy: m.Copy, grant: Grant) -> Task:
         """The server reaches the client's blocks, and answers when the copy has ended."""
@@ -219,10 +260,10 @@ class Service:
         elif opened.store:  # its lease lasts until the client commits
             yield replace(grant, extents=b"")
         else:
-            if grant.lease in session.leases:
+            if grant.lease in session.leases:  # unless a `Release` has waited for the copy
                 self.cache.release(session.pop_lease(grant.lease))
             yield replace(grant, lease=0, extents=b"")
-            self._count(session, opened, opened.loaded_tokens)
+            self._tell_of_transfer(session, opened, opened.loaded_tokens)
 
     def _copy_with_client(self, session: ServerSession, grant: Grant) -> Task:
         """The client needs the grant to do its part, so the answer goes out before the copy.
@@ -231,13 +272,14 @@ class Service:
         `Release`, which waits for this copy and is refused if the lease has gone.
         """
         yield grant
-        if (yield from self._run_copy(session, grant.lease, tuple)):
+        error = yield from self._run_copy(session, grant.lease, blocks=lambda: ())
+        if error:
             self.sessions.dismiss(session)  # or the client's part could wait for ever
 
     def _run_copy(
         self, session: ServerSession, number: int, blocks: Callable[[], Sequence[Ints]]
     ) -> Steps[Error | None]:
-        """Run the server's part of a copy on the session's thread. A failure ends the lease."""
+        """Run the server's part of a copy on the session's lane. A failure ends the lease."""
         opened, end = session.leases[number], session.end
         lease = opened.lease
         assert end
@@ -248,97 +290,13 @@ class Service:
 
         opened.state = LeaseState.COPYING
         error: Error | None = yield session.on_lane(lease.direction, begin)
-        opened.state = LeaseState.COPIED
         if error:
             log.warning("a %s for %r failed: %s", lease.direction, session.label, error)
             self.cache.release(session.pop_lease(number))
-        resume, opened.after_copy = opened.after_copy, None
-        if resume:
-            resume()
+        opened.end_copy()
         return error
 
-    def _commit(self, number: int, commit: m.Commit) -> Task:
-        session = self._active(number)
-        opened = yield from _when_idle(session, commit.lease)
-        if not (opened and opened.store) or (session.end and opened.state is not LeaseState.COPIED):
-            raise Error(f"lease {commit.lease} is not a store that has been copied")
-        chunks = self.cache.commit(session.pop_lease(commit.lease))
-        yield m.Done(chunks)
-        self._count(session, opened, chunks * opened.lease.chunk_tokens)
-        self._expected.committed(opened.lease)
-        if chunks:
-            self.stats.misses.stored(opened.store)
-        if self.l2:
-            self.l2.committed(opened.store, opened.lease)
-
-    def _release(self, number: int, release: m.Release) -> Task:
-        session = self.sessions.find(number)
-        opened = yield from _when_idle(session, release.lease)
-        if opened:
-            self.cache.release(session.pop_lease(release.lease))
-        elif release.used:
-            raise Error("the server's part of this load failed or was cut off; its log says why")
-        yield m.Done()
-        if opened and release.used and not opened.store:
-            self._count(session, opened, opened.loaded_tokens)
-
-    def _grant(
-        self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
-    ) -> Steps[m.Reserved | m.Found]:
-        self.models.name(key_prefixes(request.namespace)[0][:-1], session.label, session.engine)
-        if isinstance(request, m.Store):
-            return (yield from self._reserve(session, request))
-        if self.l2:
-            yield functools.partial(self.l2.before_reading, request.namespace, request.keys)
-        session.check_may_lease(request.namespace)
-        chunks, lease = self.cache.find(request, session.rank)
-        if not lease.entries or (whole and chunks * m.KEY_BYTES < len(request.keys)):
-            self.cache.release(lease)
-            log.info("retrieved 0 tokens for %r: a miss", session.label)
-            return m.Found(0, chunks, b"")
-        tokens = max(0, chunks * lease.chunk_tokens - request.own_tokens)
-        number = self._hold(session, OpenLease(lease, self._clock(), None, tokens))
-        return m.Found(number, chunks, lease.extents)
-
-    def _reserve(self, session: ServerSession, store: m.Store) -> Steps[m.Reserved]:
-        # All in order, since a store may hang from the one before it.
-        early = self._early_stores
-        if (early or self._is_early(store)) and len(early) < MAX_SESSIONS:
-            yield lambda resume: early.append((store, resume))
-        session.check_may_lease(store.namespace)
-        lease, unfit = self.cache.reserve(store, session.rank)
-        if unfit:
-            log.warning(
-                "%d chunks from %r did not fit in L1; raise --l1-size-gb", unfit, session.label
-            )
-        elif not lease.entries:
-            reason = "the start of the prompt is missing" if lease.headless else "nothing new"
-            log.info("stored 0 tokens for %r: %s", session.label, reason)
-        if not (lease.entries or lease.headless):  # else it counts once it is committed
-            self.stats.misses.stored(store)
-        number = self._hold(session, OpenLease(lease, self._clock(), store)) if lease.entries else 0
-        return m.Reserved(number, lease.chunks, lease.extents, unfit, lease.headless)
-
-    def _is_early(self, store: m.Store) -> bool:
-        """Room that is about to come beats evicting."""
-        arena = self.cache.index.arena
-        if arena.size_bytes >= self._l1.capacity_bytes:
-            return False
-        offers = zip(store.namespace.groups, store.chunks, strict=False)
-        return sum(entry_bytes(group) * len(chunks) for group, chunks in offers) > arena.free_bytes
-
-    def _hold(self, session: ServerSession, opened: OpenLease) -> int:
-        session.add_lease(number := next(self._lease_numbers), opened)
-        return number
-
-    def _count(self, session: ServerSession, opened: OpenLease, tokens: int) -> None:
-        self.stats.count_transfer(session, opened.lease, tokens, self._clock() - opened.since)
-
-
-def _when_idle(session: ServerSession, number: int) -> Steps[OpenLease | None]:
-    """A ring's client may have done its part before the server has."""
-    if (opened := session.leases.get(number)) and opened.state is LeaseState.COPYING:
-        if opened.after_copy:
-            raise Error(f"lease {number} is being ended already")
-        yield functools.partial(setattr, opened, "after_copy")
-    return session.leases.get(number)
+    def _tell_of_transfer(self, session: ServerSession, opened: OpenLease, tokens: int) -> None:
+        seconds = self._clock() - opened.since
+        for feature in self._features:
+            feature.transferred(session, opened.lease, tokens, seconds)

@@ -1,10 +1,15 @@
-"""What the server keeps for each client, and for how long. No I/O but what the lanes are given.
+"""Sessions: what the server keeps for each client, and for how long.
 
     session:  OPENING -> ACTIVE -> DRAINING -> CLOSED -> forgotten
-    lease:    LENT, or COPYING -> COPIED
 
-A session drains when its client leaves or dies: the server's own copies end, and its route closes.
-What is LENT stays until the client releases it or has died, and its DMA has had time to land.
+A client proves that it is alive by a lock in the key segment, on the byte at its session's number.
+The session drains when the client leaves or dies: the server's own copies end, and its route is
+closed. If the server has a part in a session's copies, it runs them on two *lanes*, which are
+threads of that session's own.
+
+Space that the client itself reads or writes stays leased even after the session has closed, since
+a client that is merely stopped may touch it yet. Such a lease ends when the client releases it, or
+when the client has died and its DMA has had time to land.
 """
 
 import contextlib
@@ -13,16 +18,16 @@ import functools
 import logging
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvshm.server.cache.cache import Cache, Lease
-from kvshm.server.keep.lease_records import LeaseRecorder
 from kvshm.server.l1 import L1
 from kvshm.server.runtime import Runtime
-from kvshm.server.tasks import Pause, Resume, Task, advance
+from kvshm.server.tasks import Pause, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, KeySegment
 from kvshm.transport.copy.plan import Direction, Wait
-from kvshm.transport.lane import Job
+from kvshm.transport.lane import Job, Lane
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW
 from kvshm.transport.routes.route import RouteEnd, ServerResources
@@ -31,28 +36,48 @@ log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 1024
 MAX_LEASES = 1024  # for each session
-MAX_WAITING = 4 * WINDOW  # copies, and farewells, for each session
+MAX_WAITING = 4 * WINDOW  # stores, copies or `Unregister` requests, for each session
 
 SessionState = enum.Enum("SessionState", "OPENING ACTIVE DRAINING CLOSED")
-LeaseState = enum.Enum(
-    "LeaseState", "LENT COPYING COPIED"
-)  # LENT: the client itself reads or writes it
+
+
+class LeaseState(enum.Enum):
+    LENT = enum.auto()  # the client itself reads or writes the space
+    COPYING = enum.auto()  # the server does, on a lane
+    COPIED = enum.auto()
 
 
 @dataclass(slots=True)
 class OpenLease:
+    """A lease that a session has been granted and has not ended, and how far its copy has got."""
+
     lease: Lease
     since: float
-    store: m.Store | None
+    store: m.Store | None  # None for a load
     loaded_tokens: int = 0  # that a load spares its client
     state: LeaseState = LeaseState.LENT
-    after_copy: Resume | None = None
-    record: int = 0  # its place among a kept pool's holds
+    after_copy: Resume | None = None  # a `Commit` or a `Release` that waits for the server's copy
+    record: int = 0  # what `LeaseRecords.record` returned
+
+    def end_copy(self) -> None:
+        self.state = LeaseState.COPIED
+        resume, self.after_copy = self.after_copy, None
+        if resume:
+            resume()
+
+
+class LeaseRecords(Protocol):
+    """Where leases are written down for a later server, as a kept pool needs."""
+
+    def record(self, session: int, lease: Lease, has_dma: bool) -> int:
+        """Return a number for `erase`. If there is no room, release the lease and raise."""
+
+    def erase(self, record: int) -> None: ...
 
 
 class ServerSession:
     def __init__(
-        self, number: int, register: m.Register, runtime: Runtime, recorder: LeaseRecorder | None
+        self, number: int, register: m.Register, runtime: Runtime, recorder: LeaseRecords | None
     ) -> None:
         self.number, self.state = number, SessionState.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
@@ -61,24 +86,27 @@ class ServerSession:
         self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0
         self.dead_since = math.inf
         self.leases: dict[int, OpenLease] = {}
-        self.lookup_tokens = self.hit_tokens = 0
-        self.end: RouteEnd | None = None
+        self.lookup_tokens = self.hit_tokens = 0  # the status counts these
+        self.end: RouteEnd | None = None  # the server's end of the route, if it copies
         self.echo: Wait | None = None  # the server's part in the test copy
         self.on_close = contextlib.ExitStack()
-        self.farewells: list[Resume] = []
-        self.jobs = 0
+        self.farewells: list[Resume] = []  # `Unregister` requests that wait for the drain
+        self.jobs = 0  # on its lanes
         self._post = runtime.post
         # A ring's client never touches L1, and the server's part of its copies dies with it.
         self._recorder = recorder if self.route and self.route.may_map_l1 else None
         self._has_dma = bool(register.runs_dma or register.cuda)  # its own, or the server's for it
         # A thread for each direction: a load never queues behind a store or a stopped peer.
-        copies_here = self.route and self.route.open_server
-        self.lanes = {
-            direction: runtime.open_lane(direction) for direction in Direction if copies_here
-        }
+        self.lanes: dict[Direction, Lane] = {}
+        if self.route and self.route.open_server:
+            self.lanes = {direction: runtime.open_lane(direction) for direction in Direction}
+
+    @property
+    def is_active(self) -> bool:
+        return self.state is SessionState.ACTIVE
 
     def check(self) -> None:
-        if self.state is not SessionState.ACTIVE:
+        if not self.is_active:
             raise Error(m.NO_SESSION)
 
     def check_may_lease(self, namespace: m.Namespace) -> None:
@@ -108,6 +136,18 @@ class ServerSession:
             self._recorder.erase(opened.record)
         return opened.lease
 
+    def lease_after_copy(self, number: int) -> Steps[OpenLease | None]:
+        """Wait for the server's part of a lease's copy, which on a ring can outlast the client's.
+
+        Returns None if there is no such lease, as after that copy has failed.
+        """
+        opened = self.leases.get(number)
+        if opened and opened.state is LeaseState.COPYING:
+            if opened.after_copy:
+                raise Error(f"lease {number} is being ended already")
+            yield functools.partial(setattr, opened, "after_copy")
+        return self.leases.get(number)
+
     def on_lane(self, direction: Direction, job: Job) -> Pause:
         """The task is resumed with the job's error, or None."""
 
@@ -134,7 +174,7 @@ class Sessions:
     ) -> None:
         self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
         self._runtime, self._clock = runtime, runtime.clock
-        self.recorder: LeaseRecorder | None = None  # of a kept pool
+        self.recorder: LeaseRecords | None = None  # of a kept pool
         self._all: dict[int, ServerSession] = {}
         self._stopping = False
 
@@ -144,9 +184,15 @@ class Sessions:
         ]
 
     def find(self, number: int) -> ServerSession:
-        if session := self._all.get(number):
-            return session
-        raise Error(m.NO_SESSION)
+        if number not in self._all:
+            raise Error(m.NO_SESSION)
+        return self._all[number]
+
+    def active(self, number: int) -> ServerSession:
+        """Return a session that may make requests, or else raise."""
+        session = self.find(number)
+        session.check()
+        return session
 
     def check_open(self) -> None:
         if self._stopping:
@@ -154,24 +200,26 @@ class Sessions:
         if len(self._all) >= MAX_SESSIONS:
             raise Error(f"the server has {MAX_SESSIONS} clients, the limit; close some")
 
-    def register(self, number: int, register: m.Register) -> Task:
+    def register(self, number: int, register: m.Register) -> Steps[ServerSession]:
         self.check_open()
         if number == SERVER or number in self._all or not self._key.is_alive(number):
             raise Error("a session registers once, and only while it holds its lock")
         session = self._all[number] = ServerSession(number, register, self._runtime, self.recorder)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)
-            if error := (yield session.on_lane(Direction.LOAD, lambda: opening)):
+            error = yield session.on_lane(Direction.LOAD, _job(opening))
+            if error:
                 self.dismiss(session)
                 raise Error(*error.args)
         if session.state is SessionState.OPENING:
             session.state = SessionState.ACTIVE
-        yield m.Done()
         if session.route:
             log.info("%r rank %d registered on %s", session.label, session.rank, register.route)
+        return session
 
     def unregister(self, number: int, _: m.Unregister) -> Task:
-        if session := self._all.get(number):
+        session = self._all.get(number)
+        if session:
             self.dismiss(session)
             if len(session.farewells) >= MAX_WAITING:
                 raise Error("this session's copies have not ended yet; ask again")
@@ -199,24 +247,27 @@ class Sessions:
 
     def _open_route(self, session: ServerSession, register: m.Register) -> None:
         assert session.route and session.route.open_server
-        l1 = self._l1.pool, self._l1.start_pinning
         resources = ServerResources(
-            self._key.epoch, session.number, self._gid, *l1, session.check, session.on_close
+            self._key.epoch,
+            session.number,
+            self._gid,
+            self._l1.pool,
+            self._l1.start_pinning,
+            session.check,
+            session.on_close,
         )
         session.end, session.echo = session.route.open_server(register, resources)
 
     def _drain(self, session: ServerSession) -> Task:
         if session.lanes:
-            yield session.on_lane(Direction.STORE, lambda: lambda: None)  # behind its copies
-            if error := (yield session.on_lane(Direction.LOAD, lambda: session.on_close.close)):
+            # A lane ends its jobs in order, so each of these waits for the copies before it.
+            yield session.on_lane(Direction.STORE, _job(lambda: None))
+            error = yield session.on_lane(Direction.LOAD, _job(session.on_close.close))
+            if error:
                 log.warning("closing the route of %r failed: %s", session.label, error)
-        # Which ends the threads. The end refers back to the session, and keeps the rings mapped.
-        session.state, session.lanes, session.end, session.echo = (
-            SessionState.CLOSED,
-            {},
-            None,
-            None,
-        )
+        session.state = SessionState.CLOSED
+        session.lanes = {}  # a lane's thread ends when the lane is dropped
+        session.end = session.echo = None  # they refer to the session, and keep its rings mapped
         self._release_unused(session)
         while session.farewells:
             session.farewells.pop()()
@@ -226,7 +277,13 @@ class Sessions:
     def _release_unused(self, session: ServerSession) -> None:
         for number, opened in list(session.leases.items()):
             grace_s = session.grace_s if opened.store else 0
-            if opened.state is not LeaseState.LENT or self._clock() >= session.dead_since + grace_s:
+            is_client_gone = self._clock() >= session.dead_since + grace_s
+            if opened.state is not LeaseState.LENT or is_client_gone:
                 self._cache.release(session.pop_lease(number))
         if not session.leases and session.dead_since < math.inf:
             self._all.pop(session.number, None)
+
+
+def _job(work: Wait) -> Job:
+    """A lane's job that has nothing to begin early, and does all of its work in its turn."""
+    return lambda: work

@@ -1,24 +1,27 @@
-"""What a hit is, and how stores and loads lease their entries. No I/O.
+"""The cache: what a hit is, and how stores and loads lease their entries. No I/O.
 
     store:  reserve -> (the copy) -> commit, or release to abandon
     load:   find    -> (the copy) -> release
 
-The first rank to store an entry reserves room for every shard; the entry is visible once each
+A request names a prompt by a *namespace* and a chained hash for each chunk. The namespace has one
+or more cache groups, and each chunk has an entry in each group. A hit needs all of a full-attention
+group's entries from the start, but of a group with a window only the last few.
+
+The first rank to store an entry reserves room for every shard, and the entry is visible once each
 shard is committed. One that some rank never completes just ages out, or a later store finishes it.
+
+A store may add or evict a million entries, so `reserve` and `commit` are `Work`, which their caller
+runs a part at a time.
 """
 
+import contextlib
 import functools
 import heapq
 import itertools
-import time
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 
-from msgspec.structs import astuple
-
-from kvshm.server.cache.eviction import policy_named
-from kvshm.server.cache.eviction.retention import Retaining
-from kvshm.server.cache.index import Entry, Index, Stage, Table, Use
+from kvshm.server.cache.index import Entry, Index, Policy, Stage, Table, Use, Work
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
@@ -28,16 +31,17 @@ from kvshm.transport.protocol.messages import (
     MAX_ENTRIES,
     Group,
     Namespace,
-    Retention,
     Retrieve,
     Store,
 )
 
-_JOIN_PARTS = 4096
+MAX_ADMISSION_EVICTIONS = 1 << 14  # for one entry from L2, which gets its room in a single step
 
 
 @dataclass(slots=True)
 class Lease:
+    """One rank's right to read or write its shard of some entries. Their bytes stay meanwhile."""
+
     direction: Direction
     shard: int
     chunk_tokens: int
@@ -45,24 +49,16 @@ class Lease:
     entries: list[Entry] = field(default_factory=list)  # in the same order
     extents: bytes = b""  # of that shard of each, in the same order
     size_bytes: int = 0
-    headless: bool = False  # of a store that got nothing, as no hit could reach what it offers
-
-    @property
-    def tokens(self) -> int:
-        return len(set().union(*self.chunks)) * self.chunk_tokens
+    unfit: int = 0  # how many entries of a store found no room
+    headless: bool = False  # a store got nothing, as the chunks before those on offer are missing
 
 
 class Cache:
-    def __init__(
-        self, eviction_policy: str = "LRU", clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self.index = Index(policy_named(eviction_policy))
-        self._clock = clock
-        self._retaining: Retaining | None = None  # until someone asks, it costs nothing
-        self.on_retention: Callable[[str, float, list[Entry]], None] = lambda *_: None
+    def __init__(self, make_policy: Callable[[Index], Policy]) -> None:
+        self.index = Index(make_policy)
         self.stored_entries = 0
         self.unfit_entries = 0
-        self._admitted: set[Entry] = set()
+        self._admitted: set[Entry] = set()  # those that the server itself is filling, from L2
 
     def lookup(self, namespace: Namespace, keys: bytes, repeated: bool = False) -> int:
         """The longest prefix, in chunks, at whose end every group can resume."""
@@ -71,6 +67,7 @@ class Cache:
         return hit_chunks(namespace, table)
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
+        """Return the length of the hit in chunks, and a lease on what a rank must read of it."""
         namespace = retrieve.namespace
         _check_per_group(namespace, retrieve.skip_blocks)
         table = self.table(namespace, retrieve.keys)
@@ -79,117 +76,94 @@ class Cache:
         lease = Lease(Direction.LOAD, rank // namespace.replicas, namespace.chunk_tokens, [])
         extents = []
         for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
+            # The client has the first blocks already, and they may end inside an entry.
             skip_entries, skip_blocks = divmod(skip, group.entry_blocks)
-            lease.chunks.append(list(group.needed_chunks(hit)[skip_entries:]))
+            chunks = list(group.needed_chunks(hit)[skip_entries:])
+            lease.chunks.append(chunks)
+            entries = list(filter(None, (row[chunk] for chunk in chunks)))
+            if not entries:
+                continue
             start, end = shard_span(group, lease.shard)
-            if entries := [entry for chunk in lease.chunks[-1] if (entry := row[chunk])]:
-                skip_bytes = skip_blocks * group.block_bytes[rank]
-                shards = _shard_extents(group, lease.shard, entries)
-                if skip_bytes:
-                    shards[0] = arena.cut(shards[0], skip_bytes, end - start)
-                extents += shards
-                lease.entries += entries
-                lease.size_bytes += (end - start) * len(entries) - skip_bytes
+            skip_bytes = skip_blocks * group.block_bytes[rank]
+            shards = _shard_extents(group, lease.shard, entries)
+            if skip_bytes:
+                shards[0] = arena.cut(shards[0], skip_bytes, end - start)
+            extents += shards
+            lease.entries += entries
+            lease.size_bytes += (end - start) * len(entries) - skip_bytes
         for entry in lease.entries:
             self.index.lease(entry)
-        lease.extents = _joined(extents)
+        lease.extents = b"".join(extents)
         return hit, lease
 
-    def reserve(self, store: Store, rank: int) -> tuple[Lease, int]:
-        """Lease the offered shards that nobody has or is writing. Also: how many did not fit."""
+    def reserve(self, store: Store, rank: int) -> Work[Lease]:
+        """Lease a rank's shards of the offered chunks, if nobody has written or is writing them.
+
+        Missing entries are added, and others are evicted to make room for them.
+        """
         _check_store(store)
         namespace = store.namespace
+        if self._admitted:
+            self._drop_admitted(store)
         table = self.table(namespace, store.keys)
-        if self._admitted:  # the client has these bytes now, and L2 may never deliver them
-            for row, chunks in zip(table, store.chunks, strict=True):
-                for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
-                    self.index.drop(entry)
-            table = self.table(namespace, store.keys)
         lease = Lease(Direction.STORE, rank // namespace.replicas, namespace.chunk_tokens, [])
         lease.headless = _lacks_head(store, table)
-        offers = [[] for _ in table] if lease.headless else store.chunks
-        # Making room for a prefix must not cost it its own head.
-        own = [entry for row in table for entry in row if entry]
-        for entry in own:
-            self.index.lease(entry)
-        granted, unfit = self._claim(namespace, store.keys, offers, lease.shard, table)
-        for entry in own:
-            self.index.unlease(entry)
+        if lease.headless:
+            lease.chunks = [[] for _ in namespace.groups]
+        else:
+            with self._leased(tail_first(table)):  # room for a prefix must not cost its own head
+                yield from self._claim(store, lease)
+            table = self.table(namespace, store.keys)
         self._use(Stage.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
-        self.unfit_entries += unfit
-        self.retain_all(namespace, store.keys, store.retentions)
+        self.unfit_entries += lease.unfit
+        return lease
 
-        extents: list[bytes] = []
-        for group, chunks, row in zip(namespace.groups, granted, table, strict=True):
-            claimed = [new for chunk in chunks if (new := row[chunk])]
-            start, end = shard_span(group, lease.shard)
-            lease.chunks.append(chunks)
-            lease.entries += claimed
-            lease.size_bytes += (end - start) * len(claimed)
-            extents += _shard_extents(group, lease.shard, claimed)
-        lease.extents = _joined(extents)
-        return lease, unfit
+    def commit(self, lease: Lease) -> Work[int]:
+        """End a store's lease, and publish each entry for which it wrote the last shard.
 
-    def commit(self, lease: Lease) -> int:
-        """Return the chunks written, less any that were cleared or orphaned during the copy."""
+        Returns the number of chunks written, less any that were removed during the copy.
+        """
         written = set()
         for chunk, entry in zip(itertools.chain(*lease.chunks), lease.entries, strict=True):
-            self.stored_entries += self.index.fill(entry, 1 << lease.shard)
+            if self.index.fill(entry, 1 << lease.shard):
+                self.stored_entries += 1
             if entry.key:
                 written.add(chunk)
             self.index.unlease(entry)
+            yield
         return len(written)
 
     def release(self, lease: Lease) -> None:
+        """End a load's lease, or abandon a store, whose entries may be half written and so go."""
         for entry in lease.entries:
             if lease.direction is Direction.STORE:
                 self.index.drop(entry)
             self.index.unlease(entry)
 
-    def retain(self, namespace: Namespace, keys: bytes, seconds: float, name: str) -> int:
-        """Evict what L1 now has of a prefix last, for `seconds`. Returns how many entries that is.
-
-        Under a name that is in use, this adds to that retention and never shortens it.
-        """
-        entries = _tail_first(self.table(namespace, keys))
-        self.retain_entries(entries, seconds, name)
-        return len(entries)
-
-    def retain_entries(self, entries: list[Entry], seconds: float, name: str) -> None:
-        if not self._retaining:
-            self._retaining = Retaining(self.index.policy, self._clock)
-            self._retaining.on_change = self.on_retention
-            self.index.replace_policy(self._retaining)
-        self._retaining.retain(entries, seconds, name)
-
-    def retain_all(self, namespace: Namespace, keys: bytes, retentions: list[Retention]) -> None:
-        for seconds, name in map(astuple, retentions if keys else ()):
-            unnamed = key_prefixes(namespace)[0] + keys[-KEY_BYTES:]
-            self.retain(namespace, keys, seconds, name or unnamed.hex())
-
-    def release_retained(self, name: str) -> None:
-        """A name that has ended, or never was, is no error."""
-        if self._retaining:
-            self._retaining.release(name)
-
     def admit(self, key: bytes, group: Group, parent_key: bytes | None) -> Entry | None:
-        """Lease a new entry whose every shard the server itself will fill, and then `settle`."""
-        parent = self.index.entries.get(parent_key) if parent_key else None
+        """Add and lease an entry whose every shard the server itself will fill, and then `settle`.
+
+        Returns None if its parent is missing, or if there is no room. After too many evictions it
+        gives up too, and the next try finds the room that this one has made.
+        """
+        parent = self.index.entries.find(parent_key) if parent_key else None
         if parent_key and not parent:
             return None
-        if parent:
-            self.index.lease(parent)
-        if entry := self.index.add(key, entry_bytes(group), len(group.shard_block_bytes), parent):
-            entry.writing_ranks = entry.missing_ranks
-            self.index.lease(entry)
-            self.index.use([entry])
-            self._admitted.add(entry)
-        if parent:
-            self.index.unlease(parent)
+        size_bytes = entry_bytes(group)
+        with self._leased([parent] if parent else []):
+            for _ in itertools.islice(self.index.make_room(size_bytes), MAX_ADMISSION_EVICTIONS):
+                pass
+        if self.index.arena.free_bytes < size_bytes:
+            return None
+        entry = self.index.add(key, size_bytes, len(group.shard_block_bytes), parent)
+        entry.writing_ranks = entry.missing_ranks
+        self.index.lease(entry)
+        self.index.use([entry])
+        self._admitted.add(entry)
         return entry
 
     def settle(self, entry: Entry, filled: bool) -> bool:
-        """Return whether the entry has become visible."""
+        """End the lease that `admit` gave, and return whether the entry has become visible."""
         self._admitted.remove(entry)
         if not filled:
             self.index.drop(entry)
@@ -199,16 +173,13 @@ class Cache:
 
     def table(self, namespace: Namespace, keys: bytes) -> Table:
         """The entries of a prefix. To look at them is no use of them."""
-        if len(keys) % KEY_BYTES:
-            raise Error(f"keys must be {KEY_BYTES} bytes each")
-        if len(keys) // KEY_BYTES * len(namespace.groups) > MAX_ENTRIES:
-            raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
+        check_keys(namespace, keys)
         return [self.index.entries.row(prefix, keys) for prefix in key_prefixes(namespace)]
 
     def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
         """The entries of a prefix, which the server is about to use itself."""
         table = self.table(namespace, keys)
-        self.index.use(_tail_first(table))
+        self.index.use(tail_first(table))
         return table
 
     def _use(
@@ -223,49 +194,83 @@ class Cache:
         if keys:
             chunks = max(len(keys) // KEY_BYTES, prompt_tokens // namespace.chunk_tokens)
             use = Use(stage, repeated, key_prefixes(namespace)[0], keys, chunks, table)
-            self.index.use(_tail_first(table), use)
+            self.index.use(tail_first(table), use)
 
-    def _claim(
-        self, namespace: Namespace, keys: bytes, offers: list[list[int]], shard: int, table: Table
-    ) -> tuple[list[list[int]], int]:
-        groups = namespace.groups
-        prefixes, sizes = key_prefixes(namespace), [entry_bytes(group) for group in groups]
-        granted: list[list[int]] = [[] for _ in groups]
-        unfit = 0
-        in_order = (zip(sorted(cs), itertools.repeat(n)) for n, cs in enumerate(offers))
-        for chunk, number in heapq.merge(*in_order):
-            group, row = groups[number], table[number]
-            if not (entry := row[chunk]):
-                if unfit:
-                    unfit += 1
-                    continue
-                has_parent = chunk > 0 and not group.window_chunks
-                if has_parent and not row[chunk - 1]:
-                    continue  # nobody could ever hit it
-                key = entry_key(prefixes[number], keys, chunk)
-                if key in self.index.entries:
-                    continue  # keys that are not a chain
-                parent = row[chunk - 1] if has_parent else None
-                entry = self.index.add(key, sizes[number], len(group.shard_block_bytes), parent)
-                if not entry:
-                    unfit = 1
-                    continue
-                row[chunk] = entry
-            if (entry.missing_ranks & ~entry.writing_ranks) >> shard & 1:
-                entry.writing_ranks |= 1 << shard
+    @contextlib.contextmanager
+    def _leased(self, entries: list[Entry]) -> Iterator[None]:
+        for entry in entries:
+            self.index.lease(entry)
+        try:
+            yield
+        finally:
+            for entry in entries:
+                self.index.unlease(entry)
+
+    def _drop_admitted(self, store: Store) -> None:
+        """Let a store replace entries that are on their way from L2, which may never arrive."""
+        table = self.table(store.namespace, store.keys)
+        for row, chunks in zip(table, store.chunks, strict=True):
+            for entry in self._admitted.intersection(row[chunk] for chunk in chunks):
+                self.index.drop(entry)
+
+    def _claim(self, store: Store, lease: Lease) -> Work[None]:
+        """Fill in a store's lease. Heads go first, so what does not fit is the prompt's tail."""
+        groups, prefixes = store.namespace.groups, key_prefixes(store.namespace)
+        claimed: list[dict[int, Entry]] = [{} for _ in groups]  # by chunk
+        shard_bit = 1 << lease.shard
+        for chunk, number in _heads_first(store.chunks):
+            yield
+            key = entry_key(prefixes[number], store.keys, chunk)
+            entry = self.index.entries.find(key)
+            if not entry and lease.unfit:
+                lease.unfit += 1
+            elif not entry:
+                has_parent = chunk > 0 and not groups[number].window_chunks
+                parent_key = (
+                    entry_key(prefixes[number], store.keys, chunk - 1) if has_parent else None
+                )
+                entry = yield from self._add(key, groups[number], parent_key, lease)
+            if entry and entry.missing_ranks & shard_bit and not entry.writing_ranks & shard_bit:
+                entry.writing_ranks |= shard_bit
                 self.index.lease(entry)
-                granted[number].append(chunk)
-        return granted, unfit
+                claimed[number][chunk] = entry
+
+        extents: list[bytes] = []
+        for group, by_chunk in zip(groups, claimed, strict=True):
+            start, end = shard_span(group, lease.shard)
+            lease.chunks.append(list(by_chunk))
+            lease.entries += by_chunk.values()
+            lease.size_bytes += (end - start) * len(by_chunk)
+            extents += _shard_extents(group, lease.shard, by_chunk.values())
+        lease.extents = b"".join(extents)
+
+    def _add(
+        self, key: bytes, group: Group, parent_key: bytes | None, lease: Lease
+    ) -> Work[Entry | None]:
+        """Make room for a store's missing entry, and add it. A lack of room goes in the lease."""
+        index, size_bytes = self.index, entry_bytes(group)
+        parent = index.entries.find(parent_key) if parent_key else None
+        if parent_key and not parent:
+            return None  # nobody could ever hit it
+        if index.arena.free_bytes < size_bytes:
+            with self._leased([parent] if parent else []):
+                has_room = yield from index.make_room(size_bytes)
+            if not has_room:
+                lease.unfit += 1
+                return None
+            # Other requests may have been served meanwhile.
+            if key in index.entries or (parent and not parent.key):
+                return index.entries.find(key)
+        return index.add(key, size_bytes, len(group.shard_block_bytes), parent)
 
 
-def _joined(parts: list[bytes]) -> bytes:
-    """In steps: one join of a long request's would keep every other thread out for 60 ms."""
-    if len(parts) > _JOIN_PARTS:
-        parts = [b"".join(parts[at : at + _JOIN_PARTS]) for at in range(0, len(parts), _JOIN_PARTS)]
-    return b"".join(parts)
+def _heads_first(offers: list[list[int]]) -> Iterable[tuple[int, int]]:
+    """The chunks that the groups offer, each with its group's number, in the prompt's order."""
+    by_group = (zip(sorted(chunks), itertools.repeat(n)) for n, chunks in enumerate(offers))
+    return heapq.merge(*by_group)
 
 
-def _tail_first(table: Table) -> list[Entry]:
+def tail_first(table: Table) -> list[Entry]:
     by_chunk = table[0] if len(table) == 1 else list(itertools.chain(*zip(*table, strict=True)))
     return list(filter(None, reversed(by_chunk)))
 
@@ -290,11 +295,20 @@ def _shard_extents(group: Group, shard: int, entries: Iterable[Entry]) -> list[b
 
 
 def resume_point(groups: Sequence[Group], limit: int, has: Callable[[int, int], bool]) -> int:
-    """The longest hit, up to `limit`, that has the windows of all groups: `has(group, chunk)`."""
+    """The longest hit, up to `limit` chunks, at whose end each group has its window, if any.
+
+    `has(number, chunk)` says whether the group of that number has that chunk.
+    """
     windowed = [(number, group) for number, group in enumerate(groups) if group.window_chunks]
     while True:
-        gaps = (c for n, g in windowed for c in g.needed_chunks(limit) if not has(n, c))
-        if (gap := next(gaps, None)) is None:
+        gaps = (
+            chunk
+            for number, group in windowed
+            for chunk in group.needed_chunks(limit)
+            if not has(number, chunk)
+        )
+        gap = next(gaps, None)
+        if gap is None:
             return limit
         limit = gap
 
@@ -304,20 +318,30 @@ def is_whole(entry: Entry | None) -> bool:
 
 
 def hit_chunks(namespace: Namespace, table: Table) -> int:
+    """The length of the hit that a prompt's entries give."""
     hit = len(table[0])
     for group, row in zip(namespace.groups, table, strict=True):
         if not group.window_chunks:
-            gaps = (chunk for chunk in range(hit) if not (e := row[chunk]) or e.missing_ranks)
+            gaps = (chunk for chunk in range(hit) if not is_whole(row[chunk]))
             hit = next(gaps, hit)
     return resume_point(namespace.groups, hit, lambda number, chunk: is_whole(table[number][chunk]))
 
 
+def check_keys(namespace: Namespace, keys: bytes, offers: Iterable[Sized] = ()) -> None:
+    """Refuse a request that is past the limit on entries. Call this before any loop over them."""
+    if len(keys) % KEY_BYTES:
+        raise Error(f"keys must be {KEY_BYTES} bytes each")
+    if max(len(keys) // KEY_BYTES * len(namespace.groups), sum(map(len, offers))) > MAX_ENTRIES:
+        raise Error(f"a request names over {MAX_ENTRIES} entries; raise --chunk-size")
+
+
 def _lacks_head(store: Store, table: Table) -> bool:
     """Whether a full-attention group lacks the chunk before the first that the store offers."""
-    return any(
-        chunks and not group.window_chunks and (first := min(chunks)) and not row[first - 1]
-        for group, chunks, row in zip(store.namespace.groups, store.chunks, table, strict=True)
-    )
+    for group, chunks, row in zip(store.namespace.groups, store.chunks, table, strict=True):
+        first = min(chunks, default=0)
+        if first > 0 and not group.window_chunks and not row[first - 1]:
+            return True
+    return False
 
 
 def _check_per_group(namespace: Namespace, values: Sized) -> None:
@@ -327,6 +351,7 @@ def _check_per_group(namespace: Namespace, values: Sized) -> None:
 
 def _check_store(store: Store) -> None:
     _check_per_group(store.namespace, store.chunks)
+    check_keys(store.namespace, store.keys, store.chunks)
     chunks = len(store.keys) // KEY_BYTES
     if any(chunk >= chunks for offered in store.chunks for chunk in offered):
         raise Error("a store offers a chunk that it has no key for")

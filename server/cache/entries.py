@@ -49,6 +49,16 @@ class Entry:
             parent.first_child.previous_sibling = self
         parent.first_child = self
 
+    def leave_parent(self) -> None:
+        """Take this entry out of its parent's list of children."""
+        if self.previous_sibling:
+            self.previous_sibling.next_sibling = self.next_sibling
+        elif self.parent:
+            self.parent.first_child = self.next_sibling
+        if self.next_sibling:
+            self.next_sibling.previous_sibling = self.previous_sibling
+        self.next_sibling = self.previous_sibling = None
+
 
 class Entries(Mapping[bytes, Entry]):
     """A dict for each last byte of a key: one of millions stops every thread while it grows."""
@@ -68,6 +78,9 @@ class Entries(Mapping[bytes, Entry]):
 
     def __contains__(self, key: Any) -> bool:
         return key in self.parts[key[-1]]
+
+    def find(self, key: bytes) -> Entry | None:
+        return self.parts[key[-1]].get(key)
 
     def row(self, prefix: bytes, keys: bytes) -> list[Entry | None]:
         """One group's entries for a prompt's chunk hashes."""

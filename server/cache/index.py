@@ -1,24 +1,34 @@
-"""The entries of L1, and what happens to them. No I/O.
+"""The index: which entries L1 holds, where their bytes are, and what keeps them there. No I/O.
 
-An entry is one chunk of one cache group, with a shard per rank. Full-attention entries form a
-tree, and only a leaf without a lease can be evicted, so a prefix loses its tail before its head.
+An *entry* is one chunk of one cache group. It has a *shard* for each rank, and is *whole* once
+every shard has been written. Only whole entries can be hit.
 
-    add --> unfinished --publish--> whole        Either kind is `use`d any number of times.
-                |                     |
-                +------> removed <----+          By `drop`, or to make room.
+    add --> unfinished --fill--> whole           Either kind is `use`d any number of times.
+                |                  |
+                +----> removed <---+             By `drop`, or to make room.
+
+Full-attention entries form a tree, in which an entry's parent is the chunk before it. Only a leaf
+can be evicted, so a prefix loses its tail before its head. An entry with a *lease* is not evicted,
+since someone is reading or writing its bytes. If it is dropped all the same, as by a clear, it
+loses its key at once and its bytes when the last lease ends.
 
 The index tells its listeners of each publication, use and removal. The eviction policy is one.
 """
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from kvshm.server.cache.entries import Entries
 from kvshm.server.cache.entries import Entry as Entry
+from kvshm.server.cache.keys import Prefixes
 from kvshm.shm_layout import arena
 
+T = TypeVar("T")
+# Work that may be long. It yields after each entry that it deals with, and in the end returns a T.
+# Its caller may serve other requests at a yield, so the index can be different afterwards.
+Work = Generator[None, None, T]
 Table = list[list[Entry | None]]  # a prompt's entries, by group and then by chunk
 
 
@@ -44,7 +54,8 @@ class Use(NamedTuple):
         """How far into the prompt L1 has entries, in chunks, and the bytes of those entries."""
         chunks = size_bytes = 0
         for row in self.table:
-            if entries := list(filter(None, row)):
+            entries = list(filter(None, row))
+            if entries:
                 chunks = max(chunks, row.index(entries[-1], len(entries) - 1) + 1)
                 size_bytes += len(entries) * arena.total_bytes(entries[0].extents)
         return chunks, size_bytes
@@ -86,11 +97,24 @@ class Index:
         self.listeners[self.listeners.index(self.policy)] = policy
         self.policy = policy
 
-    def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry | None:
-        """Evict just enough for a new entry. The caller holds a lease on the parent."""
-        if not self._make_room(size_bytes):
-            return None
-        self.entries.add(entry := Entry(key, self.arena.allocate(size_bytes), ranks))
+    def make_room(self, size_bytes: int) -> Work[bool]:
+        """Evict just enough to have so many bytes free, and return whether that was possible."""
+        if size_bytes > self.arena.size_bytes:
+            return False
+        while self.arena.free_bytes < size_bytes:
+            victim = self.policy.victim()
+            if not victim:
+                return False
+            if not victim.missing_ranks:
+                self.evicted_entries += 1
+            self.drop(victim)
+            yield
+        return True
+
+    def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry:
+        """Add an unfinished entry, for which the caller has made room."""
+        entry = Entry(key, self.arena.allocate(size_bytes), ranks)
+        self.entries.add(entry)
         if parent:
             entry.hang_from(parent)
         return entry
@@ -117,7 +141,8 @@ class Index:
             listener.used(entries, use)
 
     def lease(self, entry: Entry) -> None:
-        self.leased_entries += not entry.leases
+        if not entry.leases:
+            self.leased_entries += 1
         entry.leases += 1
 
     def unlease(self, entry: Entry) -> None:
@@ -131,13 +156,7 @@ class Index:
         """Remove an entry and its descendants. The bytes of each stay until its last lease ends."""
         if not entry.key:
             return
-        if entry.previous_sibling:
-            entry.previous_sibling.next_sibling = entry.next_sibling
-        elif entry.parent:
-            entry.parent.first_child = entry.next_sibling
-        if entry.next_sibling:
-            entry.next_sibling.previous_sibling = entry.previous_sibling
-        entry.next_sibling = None
+        entry.leave_parent()
         doomed = [entry]
         while doomed:
             entry = doomed.pop()
@@ -145,36 +164,35 @@ class Index:
             for listener in self.listeners:
                 listener.removed(entry)
             self.entries.remove(entry)
-            self.whole_entries -= not entry.missing_ranks
+            if not entry.missing_ranks:
+                self.whole_entries -= 1
             entry.key = b""
             entry.parent = entry.first_child = entry.next_sibling = entry.previous_sibling = None
             if not entry.leases:
                 self.arena.free(entry.extents)
 
-    def sweep(self, prefixes: tuple[bytes, ...]) -> Iterator[int]:
-        """Drop the entries whose keys start so, a leaf at a time. Yields how many were whole.
+    def sweep(self, prefixes: Iterable[bytes]) -> Iterator[bool]:
+        """Drop the entries whose keys start with one of `prefixes`, a leaf at a time.
 
-        Anything may happen between two steps, and an entry that is added then may stay.
+        It yields after each entry that it looks at: True if it has dropped a whole one. Anything
+        may happen at a yield, and an entry that is added then may stay.
         """
-        for part in filter(None, self.entries.parts):
-            tops = list(part.values())
-            while tops:  # if kept to the end, they pin the heap, which is then unmapped in one step
-                entry = top = tops.pop()
-                while top.key and top.key.startswith(prefixes):
-                    entry = entry if entry.key else top
-                    while entry.first_child:
-                        entry = entry.first_child
-                    leaf, entry = entry, entry.parent or top
-                    self.drop(leaf)
-                    yield not leaf.missing_ranks
-                yield 0
+        doomed = Prefixes(prefixes)
+        for part in self.entries.parts:
+            entries = list(part.values())
+            while entries:  # emptied on the way, or all their memory would be freed in one step
+                entry = entries.pop()
+                if entry.key and doomed.match(entry.key):
+                    yield from self._drop_by_leaves(entry)
+                yield False
 
-    def _make_room(self, size_bytes: int) -> bool:
-        if size_bytes > self.arena.size_bytes:
-            return False
-        while self.arena.free_bytes < size_bytes:
-            if not (victim := self.policy.victim()):
-                return False
-            self.evicted_entries += not victim.missing_ranks
-            self.drop(victim)
-        return True
+    def _drop_by_leaves(self, top: Entry) -> Iterator[bool]:
+        entry = top
+        while top.key:
+            if not entry.key:  # someone else has removed it meanwhile
+                entry = top
+            while entry.first_child:
+                entry = entry.first_child
+            leaf, entry = entry, entry.parent or top
+            self.drop(leaf)
+            yield not leaf.missing_ranks

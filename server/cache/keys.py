@@ -16,6 +16,8 @@ size. An object says itself how many shards it has, so its name leaves that out.
 
 import functools
 import hashlib
+from collections.abc import Iterable
+from typing import AnyStr, Generic
 
 import msgspec
 
@@ -41,3 +43,14 @@ def stored_key(key: bytes) -> bytes:
 def entry_key(prefix: bytes, keys: bytes, chunk: int) -> bytes:
     """`keys` are a prompt's chunk hashes, as a message has them."""
     return prefix + keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
+
+
+class Prefixes(Generic[AnyStr]):
+    """Like a tuple for `startswith`, but a match takes no longer with thousands than with one."""
+
+    def __init__(self, prefixes: Iterable[AnyStr]) -> None:
+        self._prefixes: set[AnyStr] = set(prefixes)
+        self._lengths = {len(prefix) for prefix in self._prefixes}
+
+    def match(self, key: AnyStr) -> bool:
+        return any(key[:length] in self._prefixes for length in self._lengths)

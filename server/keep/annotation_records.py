@@ -5,8 +5,9 @@ import logging
 import time
 from collections.abc import Hashable
 
-from kvshm.server.cache.index import Entry
-from kvshm.server.service import Service
+from kvshm.server.cache.index import Entry, Index
+from kvshm.server.optional.retentions import Retentions
+from kvshm.server.status.models import Models
 from kvshm.shm_layout.kept import Annotation, LabelRecord, RetentionRecord, SettingsRecord, encode
 from kvshm.shm_layout.records import Records
 from kvshm.transport.protocol.messages import MAX_RETAIN_S
@@ -19,18 +20,25 @@ class AnnotationRecorder:
         self._file = file
         self._places: dict[Hashable, int] = {}  # by subject
 
-    def resume(self, service: Service, chunk_tokens: int, found: dict[int, Annotation]) -> None:
-        """Each note that still counts is written anew, as the service takes it in."""
-        service.models.on_label = self._labelled
-        service.cache.on_retention = self._retained
-        entries = service.cache.index.entries
+    def resume(
+        self,
+        found: dict[int, Annotation],
+        index: Index,
+        models: Models,
+        retentions: Retentions,
+        chunk_tokens: int,
+    ) -> None:
+        """Restore what earlier servers recorded. Each that still counts is thereby written anew."""
+        models.on_label = self._labelled
+        retentions.on_change = self._retained
+        entries = index.entries
         for place, annotation in found.items():
             match annotation:
                 case LabelRecord(namespace, label):
-                    service.models.name(namespace, label)
+                    models.name(namespace, label)
                 case RetentionRecord(name, ends_at, keys) if (left_s := ends_at - time.time()) > 0:
                     present = [entries[key] for key in keys if key in entries]
-                    service.cache.retain_entries(present, min(left_s, MAX_RETAIN_S), name)
+                    retentions.retain(present, min(left_s, MAX_RETAIN_S), name)
                 case SettingsRecord(earlier) if earlier != chunk_tokens:
                     log.warning(
                         "the kept pool was filled with --chunk-size %d; chunks of another size "

@@ -2,17 +2,20 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.index import Index
 from kvshm.server.config import Config
 from kvshm.server.keep import entry_records
 from kvshm.server.keep.annotation_records import AnnotationRecorder
 from kvshm.server.keep.lease_records import InheritedLeases, LeaseRecorder
 from kvshm.server.keep.recovery import Recovered
 from kvshm.server.l1 import check_room, gib
-from kvshm.server.service import Service
+from kvshm.server.optional.retentions import Retentions
+from kvshm.server.sessions import Sessions
+from kvshm.server.status.models import Models
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.kept import OwnedFiles
 from kvshm.shm_layout.key import KeySegment
@@ -25,7 +28,6 @@ class Keeper:
     """Its methods are the steps of a start, in their order."""
 
     _recovered: Recovered
-    _inherited: InheritedLeases
 
     def __init__(self, config: Config) -> None:
         self._config, self._name = config, config.kept_name or ""
@@ -35,7 +37,8 @@ class Keeper:
     def open_pool(self, after_reclaim: bool) -> Path:
         files, size_bytes = self._files, self._config.pool_bytes
         # First, so that a size that was mistyped and can never fit costs nothing.
-        check_room(size_bytes, after_reclaim, had_bytes := files.taken_bytes())
+        had_bytes = files.taken_bytes()
+        check_room(size_bytes, after_reclaim, had_bytes)
         with self._explained():
             try:
                 self._recovered = Recovered(files.open(size_bytes))
@@ -51,28 +54,34 @@ class Keeper:
             self._recovered = Recovered(files.open(size_bytes))
             return files.pool
 
-    def adopt(self, key: KeySegment, service: Service) -> None:
-        recovered, index = self._recovered, service.cache.index
+    def adopt(
+        self,
+        key: KeySegment,
+        cache: Cache,
+        sessions: Sessions,
+        models: Models,
+        retentions: Retentions,
+    ) -> InheritedLeases:
+        recovered, index = self._recovered, cache.index
         del self._recovered
         with self._explained():
             self._files.keep_key(key.epoch)
             for place in recovered.damaged_entries:
                 recovered.opened.entries.erase(place)
             restored, orphans = entry_records.restore(index, recovered)
-            self._inherited = InheritedLeases(self._files, recovered, index, restored)
+            inherited = InheritedLeases(self._files, recovered, index, restored)
             if not recovered.opened.ready_bytes:
                 recovered.opened.leases.grow()  # while there is certainly room
         for orphan in orphans:
             index.drop(orphan)
-        AnnotationRecorder(recovered.opened.entries).resume(
-            service, self._config.chunk_size, recovered.annotations
+        annotations = AnnotationRecorder(recovered.opened.entries)
+        annotations.resume(
+            recovered.annotations, index, models, retentions, self._config.chunk_size
         )
-        service.sessions.recorder = LeaseRecorder(recovered.opened.leases, key.epoch, service.cache)
-        self.tick()
-        self._report(recovered, index.whole_entries, index.arena.used_bytes)
-
-    def tick(self) -> None:
-        self._inherited.tick(time.monotonic())
+        sessions.recorder = LeaseRecorder(recovered.opened.leases, key.epoch, cache)
+        inherited.tick()
+        self._report(recovered, index, inherited.clients)
+        return inherited
 
     def close(self) -> None:
         """A start that failed before it had a pool leaves nothing."""
@@ -80,13 +89,14 @@ class Keeper:
             self._files.discard()
             self._files.entries.unlink()
 
-    def _report(self, recovered: Recovered, chunks: int, used_bytes: int) -> None:
+    def _report(self, recovered: Recovered, index: Index, clients: int) -> None:
         if not recovered.opened.ready_bytes:
             return log.info("L1 is kept as %r, and starts empty", self._name)
+        chunks, used_bytes = index.whole_entries, index.arena.used_bytes
         log.info("adopted the kept pool %r: %d chunks, %s", self._name, chunks, gib(used_bytes))
         if damaged := len(recovered.damaged_entries):
             log.warning("%d of its records were damaged, and their chunks are lost", damaged)
-        if clients := self._inherited.clients:
+        if clients:
             log.info("%d clients of earlier servers keep their space until they let go", clients)
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ that finds one leases what it covers, until the lock of the hold's session has g
 
 import logging
 import math
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.cache.index import Entry, Index
+from kvshm.server.feature import Feature
 from kvshm.server.keep.recovery import Recovered, runs
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
@@ -29,7 +31,9 @@ class LeaseRecorder:
 
     def __init__(self, file: Records, epoch: int, cache: Cache) -> None:
         self._file, self._epoch, self._cache = file, epoch, cache
-        self.erase = file.erase
+
+    def erase(self, record: int) -> None:
+        self._file.erase(record)
 
     def record(self, session: int, lease: Lease, has_dma: bool) -> int:
         """A lease that cannot be recorded ends here."""
@@ -57,7 +61,7 @@ class _Space:
     dead_since: float = math.inf
 
 
-class InheritedLeases:
+class InheritedLeases(Feature):
     """Those of earlier servers' clients."""
 
     def __init__(
@@ -81,7 +85,8 @@ class InheritedLeases:
     def clients(self) -> int:
         return len({borrower[:2] for borrower in self._spaces})
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        now = time.monotonic()
         for borrower, space in list(self._spaces.items()):
             key, session = self._keys[borrower.epoch], borrower.session
             if key.has_sessions() if session == EVERY_SESSION else key.is_alive(session):

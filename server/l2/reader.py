@@ -196,7 +196,7 @@ class Reader:
         chunk, number = fetch.wanted[0]
         group, entries = fetch.namespace.groups[number], self._cache.index.entries
         key, size_bytes = fetch.key(number, chunk), entry_bytes(group)
-        if not (entry := entries.get(key)) and not self._is_foreign(name_of(key)):
+        if not (entry := entries.find(key)) and not self._is_foreign(name_of(key)):
             if not self._has_turn(size_bytes):
                 return False
             parent_key = fetch.key(number, chunk - 1) if chunk and not group.window_chunks else None

@@ -1,6 +1,7 @@
 """L2 as the service sees it: told of each commit, and asked before each lookup."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -11,8 +12,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from kvshm.server.cache.cache import Cache, Lease, hit_chunks, is_whole
-from kvshm.server.cache.keys import key_prefixes
+from kvshm.server.cache.keys import Prefixes, key_prefixes
 from kvshm.server.config import Config
+from kvshm.server.feature import Feature
 from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.bucket import Bucket
@@ -21,35 +23,38 @@ from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import name_start
 from kvshm.server.l2.reader import Reader
 from kvshm.server.l2.writer import Writer
-from kvshm.server.tasks import Post, Steps, when_done
+from kvshm.server.tasks import Pause, Post, Steps, when_done
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.protocol.messages import KEY_BYTES, Namespace, Store
+from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retrieve, Store
 
 log = logging.getLogger(__name__)
 
 FLUSH_S = 5.0
 
 
-class Tier:
+class Tier(Feature):
     def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
         self._backend = backend = open_backend(config.l2_url or "", config.l2_size_gb)
         self._cache, self._health, self._post = cache, Health(), post
-        self._closed_to: tuple[bytes, ...] = ()  # the namespaces that are being cleared
+        self._closed_to: Prefixes[bytes] | None = None  # the namespaces that are being cleared
         self._writer = Writer(backend, self._health, cache, l1.pool.array)
         self._reader = Reader(backend, self._health, cache, l1, post, config.l2_deadline_s)
 
-    def committed(self, store: Store, lease: Lease) -> None:
-        chunks = itertools.chain(*lease.chunks)
-        written = zip(lease.entries, chunks, strict=True)
-        if fresh := {entry: chunk for entry, chunk in written if entry.key and is_whole(entry)}:
+    def store_committed(self, store: Store, lease: Lease, chunks: int) -> None:
+        written = zip(lease.entries, itertools.chain(*lease.chunks), strict=True)
+        fresh = {entry: chunk for entry, chunk in written if entry.key and is_whole(entry)}
+        if fresh:
             self._writer.offer(store.namespace, store.keys, fresh)
 
-    def before_reading(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
+    def before_reading(self, request: Lookup | Retrieve) -> Pause | None:
+        namespace, keys = request.namespace, request.keys
         if hit_chunks(namespace, self._cache.table(namespace, keys)) * KEY_BYTES == len(keys):
-            return then()
-        if key_prefixes(namespace)[0].startswith(self._closed_to):
-            return then()
+            return None
+        if self._closed_to and self._closed_to.match(key_prefixes(namespace)[0]):
+            return None
+        return functools.partial(self._fetch, namespace, keys)
 
+    def _fetch(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
         def fetched(gained: bool) -> None:
             then()
             if gained:  # which counts as a use in L2 too
@@ -62,15 +67,15 @@ class Tier:
         """Or a lookup could bring back into L1 what is about to be deleted here."""
         if self._closed_to:
             raise Error("L2 is being cleared already; ask again when that has ended")
-        self._closed_to = namespaces
+        self._closed_to = Prefixes(namespaces)
         try:
             self._reader.give_up()
             yield
         finally:
-            self._closed_to = ()
+            self._closed_to = None
 
     def delete(self, namespaces: tuple[bytes, ...]) -> Steps[int]:
-        starts = tuple(map(name_start, namespaces))
+        starts = Prefixes(map(name_start, namespaces))
         done = yield lambda resume: when_done(self._writer.delete(starts), self._post, resume)
         if error := done.exception():
             raise Error(f"L1 is cleared, but not all of L2: {self._backend.explain(error)}")
@@ -80,7 +85,10 @@ class Tier:
         self._reader.advance()
         self._writer.tick()
 
-    def stop_reading(self) -> None:
+    def pool_grew(self) -> None:
+        self._reader.advance()
+
+    def stop(self) -> None:
         self._reader.give_up()
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from kvshm.server.cache.cache import Cache
 from kvshm.server.cache.index import Entry
-from kvshm.server.cache.keys import entry_key, key_prefixes
+from kvshm.server.cache.keys import Prefixes, entry_key, key_prefixes
 from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
@@ -103,7 +103,7 @@ class Writer:
             if len(self._growing) > _MAX_GROWING:
                 self._end_period(next(iter(self._growing)))
 
-    def delete(self, starts: tuple[str, ...]) -> Future[int]:
+    def delete(self, starts: Prefixes[str]) -> Future[int]:
         """The objects whose names start so, after the writes so far and before any later one."""
         return self._in_order.submit(functools.partial(self._delete, starts))
 
@@ -202,8 +202,8 @@ class Writer:
         self._health.worked("writing")
         return "written"
 
-    def _delete(self, starts: tuple[str, ...]) -> int:
-        names = (it for it in self._backend.names() if it.partition("/")[2].startswith(starts))
+    def _delete(self, starts: Prefixes[str]) -> int:
+        names = (it for it in self._backend.names() if starts.match(it.partition("/")[2]))
         deleted, remove = 0, self._backend.remove_if_ours
         while batch := list(itertools.islice(names, _DELETES_AT_ONCE)):
             tasks = [self._workers.submit(functools.partial(remove, name)) for name in batch]

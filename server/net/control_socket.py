@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import socket
-import struct
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,15 +20,12 @@ log = logging.getLogger(__name__)
 
 # The last descriptors are for telling clients why they are refused, and for the health check.
 _RESERVE = 16
-_MONITOR = "inproc://connections"
-_EVENTS_A_TURN = 256
-_EVENT = struct.Struct("=Hi")  # of a ZMQ monitor: the kind, and the descriptor
+_SNDMORE = int(zmq.SNDMORE)  # enums are slow
 
 
 class ControlSocket:
     def __init__(self, address: Address, gid: int | None) -> None:
         self._files: dict[Path, int | None] = {}  # what clients open, and each one's inode
-        self._in_reserve: list[int] = []  # connections, oldest first
         self._obstacle: str | None = None
         self._socket_file = Path(address.path) if address.path else None
         numeric = address.resolve()[0]
@@ -39,11 +35,6 @@ class ControlSocket:
         self.socket.maxmsgsize = MAX_MESSAGE_BYTES
         self.socket.rcvhwm = 64
         self.socket.ipv6 = numeric.is_ipv6
-        self.socket.monitor(_MONITOR, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._events = self._context.socket(zmq.PAIR)
-        self._events.rcvhwm = 0  # at a limit ZMQ's thread would block, and `close` behind it
-        self._events.connect(_MONITOR)
-        self.events_fd = self._events.fileno()  # tells only of those since the last was read
         try:
             if self._socket_file:
                 _check_vacant(self._socket_file, address)
@@ -56,6 +47,19 @@ class ControlSocket:
             raise _cannot_listen(address, error.errno or 0) from None
         bound = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = address._replace(port=Address.parse(bound).port)
+
+    def receive(self) -> tuple[bytes, bytes]:
+        """Return the sender and the frame of the next message. Any further parts are dropped."""
+        peer, part = self.socket.recv(), self.socket.recv(copy=False)
+        frame = part.bytes
+        while part.more:
+            part = self.socket.recv(copy=False)
+        return peer, frame
+
+    def send(self, peer: bytes, frame: bytes) -> None:
+        """This never blocks: ZMQ drops what a peer that has left or does not read cannot take."""
+        self.socket.send(peer, _SNDMORE)
+        self.socket.send(frame)
 
     def depend_on(self, paths: Iterable[Path]) -> None:
         self._files.update((path, _inode(path)) for path in paths)
@@ -71,34 +75,39 @@ class ControlSocket:
         if obstacle:
             raise Error(obstacle)
 
-    def keep_reserve(self) -> bool:
-        """Hang up on the oldest connections in it, since ZMQ spins when it cannot accept.
+    def keep_descriptors_free(self) -> None:
+        """Hang up on the connections that have taken the very last descriptors.
 
-        Returns whether it has more to do.
+        With none left, ZMQ would spin on a connection that it cannot accept, and the health check
+        could not be answered.
         """
-        for _ in range(_EVENTS_A_TURN):
-            if not self._events.poll(0):
-                self._thin_out()  # only now are the descriptors known to be current
-                return False
-            kind, fd = _EVENT.unpack(self._events.recv_multipart()[0])
-            if fd in self._in_reserve:
-                self._in_reserve.remove(fd)
-            if kind == zmq.EVENT_ACCEPTED and is_in_reserve(fd):
-                self._in_reserve.append(fd)
-        return True
+        if not _shortage():
+            return
+        with contextlib.suppress(Error):
+            self.check()  # for the log
+        for fd in range(_limit() - _RESERVE // 2, _limit()):
+            with contextlib.suppress(OSError):  # it is free, or no socket
+                self._hang_up_if_ours(fd)
 
     def close(self) -> None:
-        self.socket.disable_monitor()
         self._context.destroy()
-        if (path := self._socket_file) and _inode(path) == self._files.get(path, -1):
+        path = self._socket_file
+        if path and _inode(path) == self._files.get(path, -1):
             path.unlink(missing_ok=True)
 
-    def _thin_out(self) -> None:
-        while len(self._in_reserve) > _RESERVE // 2:
-            with contextlib.suppress(Error):
-                self.check()  # for the log
-            with contextlib.suppress(OSError):  # it has just left
-                _hang_up(self._in_reserve.pop(0))
+    def _hang_up_if_ours(self, fd: int) -> None:
+        """The descriptor stays ZMQ's, which closes it on seeing the end of the connection."""
+        connection = socket.socket(fileno=fd)
+        try:
+            local = connection.getsockname()
+            if connection.family == socket.AF_UNIX:
+                is_ours = bool(self.address.path) and local == self.address.path
+            else:
+                is_ours = not self.address.path and local[1] == self.address.port
+            if is_ours:
+                connection.shutdown(socket.SHUT_RDWR)
+        finally:
+            connection.detach()
 
     def _missing_file(self) -> str | None:
         for path, inode in self._files.items():
@@ -117,7 +126,8 @@ def is_in_reserve(fd: int) -> bool:
 
 def _shortage() -> str | None:
     with contextlib.suppress(OSError):
-        os.close(lowest_free := os.eventfd(0))
+        lowest_free = os.eventfd(0)
+        os.close(lowest_free)
         if not is_in_reserve(lowest_free):
             return None
     return (
@@ -134,15 +144,6 @@ def _inode(path: Path) -> int | None:
     with contextlib.suppress(OSError):
         return path.stat().st_ino
     return None
-
-
-def _hang_up(fd: int) -> None:
-    """The descriptor stays ZMQ's, which closes it on seeing the end."""
-    connection = socket.socket(fileno=fd)
-    try:
-        connection.shutdown(socket.SHUT_RDWR)
-    finally:
-        connection.detach()
 
 
 def _check_vacant(path: Path, address: Address) -> None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from kvshm.server.cache.index import Index
+from kvshm.server.cache.index import Index, Work
+from kvshm.server.feature import Feature, Handler
 from kvshm.server.status.miss_analysis import MissAnalysis
 from kvshm.server.status.models import Models
-from kvshm.server.tasks import Post, Steps, Task
+from kvshm.server.tasks import Post, Task, in_steps
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import Clear, Done
 
@@ -16,22 +18,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STEP_ENTRIES = 256
 _MAX_LISTED = 64
 
 
-class Clearing:
-    def __init__(self, index: Index, models: Models, misses: MissAnalysis, post: Post) -> None:
-        self._index, self._models, self._misses, self._post = index, models, misses, post
+class Clearing(Feature):
+    def __init__(
+        self, index: Index, models: Models, misses: MissAnalysis, l2: "Tier | None", post: Post
+    ) -> None:
+        self._index, self._models, self._misses = index, models, misses
+        self._l2, self._post = l2, post
 
-    def clear(self, request: Clear, l2: "Tier | None") -> Task:
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Clear: self._on_clear}
+
+    def _on_clear(self, _: int, request: Clear) -> Task:
+        # A namespace goes by the start of its keys, so the empty one stands for all.
         namespaces = (b"",) if request.label is None else self._namespaces(request.label)
-        if request.l2 and not l2:
+        if request.l2 and not self._l2:
             raise Error("this server has no L2, so nothing was cleared; leave out --l2")
-        tier = l2 if request.l2 else None
+        tier = self._l2 if request.l2 else None
         with tier.closed_to(namespaces) if tier else contextlib.nullcontext():
             self._misses.cleared(namespaces)
-            done = Done((yield from self._sweep(namespaces)))
+            chunks = yield from in_steps(self._sweep(namespaces), self._post)
+            done = Done(chunks)
             if tier:
                 done.l2_chunks = yield from tier.delete(namespaces)
         yield done
@@ -54,10 +63,9 @@ class Clearing:
             f"the known labels are: {listed}{more}"
         )
 
-    def _sweep(self, namespaces: tuple[bytes, ...]) -> Steps[int]:
+    def _sweep(self, namespaces: tuple[bytes, ...]) -> Work[int]:
         chunks = 0
-        for count, was_whole in enumerate(self._index.sweep(namespaces), 1):
+        for was_whole in self._index.sweep(namespaces):
             chunks += was_whole
-            if not count % _STEP_ENTRIES:
-                yield self._post
+            yield
         return chunks

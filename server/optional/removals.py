@@ -2,21 +2,28 @@
 
 import collections
 import itertools
+from collections.abc import Mapping
 
 from kvshm.server.cache.cache import Cache, is_whole
 from kvshm.server.cache.index import Entry, Listener
 from kvshm.server.cache.keys import key_prefixes
+from kvshm.server.feature import Feature, Handler
+from kvshm.server.sessions import Sessions
+from kvshm.server.tasks import Task
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import KEY_BYTES, MAX_FOLLOWED, Changes, Follow
 
 MAX_REMOVALS = 1 << 15
 
 
-class Removals(Listener):
-    def __init__(self, cache: Cache) -> None:
-        self._index = cache.index
+class Removals(Feature, Listener):
+    def __init__(self, cache: Cache, sessions: Sessions) -> None:
+        self._index, self._sessions = cache.index, sessions
         self._keys: collections.deque[bytes] = collections.deque(maxlen=MAX_REMOVALS)
         self._position = 0
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Follow: self._on_follow}
 
     def removed(self, entry: Entry) -> None:
         if not entry.missing_ranks:
@@ -39,5 +46,9 @@ class Removals(Listener):
         if not 0 <= count <= len(self._keys):
             return Changes(self._position, None, present)
         newest = itertools.islice(reversed(self._keys), count)
-        gone = [key for key in newest if not is_whole(self._index.entries.get(key))]
+        gone = [key for key in newest if not is_whole(self._index.entries.find(key))]
         return Changes(self._position, gone, present)
+
+    def _on_follow(self, number: int, follow: Follow) -> Task:
+        self._sessions.active(number)
+        yield self.changes(follow)

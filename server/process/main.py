@@ -6,9 +6,9 @@ import logging
 import os
 import resource
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from kvshm.server import l1 as l1_module
+from kvshm.server.assembly import assemble
 from kvshm.server.config import Config
 from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1, gib
@@ -16,16 +16,11 @@ from kvshm.server.net.http import HttpServer
 from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
 from kvshm.server.runtime import Runtime
-from kvshm.server.service import Service
 from kvshm.shm_layout import key as key_module
-from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy import host_copy
 from kvshm.transport.cuda.copier import copy_mode
 from kvshm.transport.protocol.address import Address
-
-if TYPE_CHECKING:
-    from kvshm.server.l2.tier import Tier
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +37,8 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         loop = stack.enter_context(contextlib.closing(Loop(config.address, gid)))
         gc.disable()  # while a kept pool's entries are made
         keeper = stack.enter_context(contextlib.closing(Keeper(config))) if config.keep_l1 else None
-        if reclaimed := key_module.reclaim():
+        reclaimed = key_module.reclaim()
+        if reclaimed:
             log.info("reclaimed the shared memory of %d dead servers", reclaimed)
         kept = keeper.open_pool(after_reclaim=reclaimed > 0) if keeper else None
         if not kept:
@@ -51,13 +47,8 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         stack.callback(key_module.unlink_epoch, key.epoch)
         signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
-        service = Service(config, key, l1, Runtime(loop.post))
-        if keeper:
-            keeper.adopt(key, service)
-        if config.l2_url is not None:
-            service.l2 = _open_l2(config, service, l1, loop)
-            stack.callback(service.l2.close)
-        stack.callback(service.stop)  # should the loop itself fail, no thread is left waiting
+        service = assemble(config, key, l1, Runtime(loop.post), keeper)
+        stack.callback(service.close)
         if config.http_address:
             stack.enter_context(
                 contextlib.closing(HttpServer(config.http_address, key, loop, service))
@@ -67,8 +58,6 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
         def tick() -> bool:
             loop.post(service.tick)  # where a fault is logged, and ends nothing
-            if keeper:
-                loop.post(keeper.tick)
             if signals.received or config.parent_pid not in (None, os.getppid()):
                 service.stop()
                 return bool(service.sessions.present())  # until their copies have drained
@@ -86,15 +75,5 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             *(loop.address.url, gib(config.pool_bytes), config.chunk_size),
         )
         on_ready(loop.address)
-        loop.run(key, service.handle, service.glance, tick)
+        loop.run(key, service.handle, tick)
     log.info("stopped")
-
-
-def _open_l2(config: Config, service: Service, l1: L1, loop: Loop) -> "Tier":
-    try:
-        from kvshm.server.l2.tier import Tier
-    except ModuleNotFoundError as error:
-        raise Error(
-            f"--l2 needs the package {error.name}; install kvshm with its extra, kvshm[l2]"
-        ) from None
-    return Tier(config, service.cache, l1, loop.post)

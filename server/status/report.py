@@ -4,19 +4,31 @@ import bisect
 import collections
 import itertools
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.config import Config
+from kvshm.server.feature import Feature, Handler
 from kvshm.server.l1 import L1
 from kvshm.server.sessions import ServerSession, Sessions
 from kvshm.server.status.engines import Engines
 from kvshm.server.status.miss_analysis import MissAnalysis
 from kvshm.server.status.models import Models
+from kvshm.server.tasks import Task
 from kvshm.transport.copy.plan import Direction
-from kvshm.transport.protocol.messages import KEY_BYTES, RELEASE, Lookup
+from kvshm.transport.protocol.messages import (
+    KEY_BYTES,
+    RELEASE,
+    Describe,
+    Done,
+    Lookup,
+    Namespace,
+    Register,
+    Store,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,21 +54,40 @@ class Traffic:
         return totals | {"buckets": dict(within)}
 
 
-class StatusReport:
-    def __init__(
-        self, config: Config, cache: Cache, l1: L1, sessions: Sessions, models: Models
-    ) -> None:
-        self.engines, self.misses, self._models = Engines(), MissAnalysis(config, cache), models
+class StatusReport(Feature):
+    def __init__(self, config: Config, cache: Cache, l1: L1, sessions: Sessions) -> None:
+        self.engines, self.models, self.misses = Engines(), Models(), MissAnalysis(config, cache)
+        cache.index.listeners.append(self.models)
         self._config, self._cache, self._l1, self._sessions = config, cache, l1, sessions
         self._lookup_tokens = 0
         self._hit_tokens = 0
         self._loaded_tokens = 0
         self._traffic: dict[tuple[str, str], Traffic] = collections.defaultdict(Traffic)
 
-    def count_lookup(self, session: ServerSession, lookup: Lookup, chunks: int) -> None:
-        prefixes = key_prefixes(lookup.namespace)
-        self._models.name(prefixes[0][:-1], session.label, session.engine)
-        self.misses.looked_up(lookup, prefixes, chunks)
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Describe: self._on_describe}
+
+    def registered(self, session: ServerSession, register: Register) -> None:
+        if register.engine_report:
+            self.engines.describe(session, register.engine_report, self._sessions.present())
+
+    def transfer_requested(self, session: ServerSession, namespace: Namespace) -> None:
+        self._name_model(session, namespace)
+
+    def store_reserved(self, store: Store, lease: Lease) -> None:
+        if not (lease.entries or lease.headless):  # any other counts once it is committed
+            self.misses.stored(store)
+
+    def store_committed(self, store: Store, lease: Lease, chunks: int) -> None:
+        if chunks:
+            self.misses.stored(store)
+
+    def tick(self) -> None:
+        self.misses.catch_up()
+
+    def looked_up(self, session: ServerSession, lookup: Lookup, chunks: int) -> None:
+        self._name_model(session, lookup.namespace)
+        self.misses.looked_up(lookup, key_prefixes(lookup.namespace), chunks)
         if lookup.repeated:
             return
         tokens = lookup.namespace.chunk_tokens
@@ -66,7 +97,7 @@ class StatusReport:
         session.lookup_tokens += asked_tokens
         session.hit_tokens += hit_tokens
 
-    def count_transfer(
+    def transferred(
         self, session: ServerSession, lease: Lease, tokens: int, seconds: float
     ) -> None:
         self._traffic[str(session.route_name), lease.direction.value].add(lease.size_bytes, seconds)
@@ -75,17 +106,15 @@ class StatusReport:
         log.info(
             "%s %d tokens, %d bytes in %.2f ms for %r rank %d on %s",
             "stored" if lease.direction is Direction.STORE else "retrieved",
-            *(
-                tokens,
-                lease.size_bytes,
-                seconds * 1000,
-                session.label,
-                session.rank,
-                session.route_name,
-            ),
+            tokens,
+            lease.size_bytes,
+            seconds * 1000,
+            session.label,
+            session.rank,
+            session.route_name,
         )
 
-    def report(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         index = self._cache.index
         details, present = self._client_details(), self._sessions.present()
         by_size = zip(self.misses.sizes, self.misses.hit_tokens(), strict=True)
@@ -115,14 +144,22 @@ class StatusReport:
                 }
                 for size_bytes, hit_tokens in by_size
             ],
-            "models": self._models.rows({session.engine for session in present}),
-            "engines": self.engines.rows(present, self._models.engines_in_l1()),
+            "models": self.models.rows({session.engine for session in present}),
+            "engines": self.engines.rows(present, self.models.engines_in_l1()),
             "transfers": [
                 {"route": route, "direction": direction, **traffic.row()}
                 for (route, direction), traffic in sorted(self._traffic.items())
             ],
             "client_details": details,
         }
+
+    def _on_describe(self, number: int, describe: Describe) -> Task:
+        session = self._sessions.find(number)
+        self.engines.describe(session, describe.engine_report, self._sessions.present())
+        yield Done()
+
+    def _name_model(self, session: ServerSession, namespace: Namespace) -> None:
+        self.models.name(key_prefixes(namespace)[0][:-1], session.label, session.engine)
 
     def _client_details(self) -> list[dict[str, Any]]:
         # An engine's scheduler does the lookups for all of its workers.

@@ -1,16 +1,10 @@
 """Several requests in one frame."""
 
-import contextlib
 import threading
-from types import SimpleNamespace
 
-from kvshm.server import deputy
-from kvshm.server.net.loop import Loop
-from kvshm.shm_layout.key import KeySegment, unlink_epoch
 from kvshm.transport.client.connection import Phase
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol import wire
-from kvshm.transport.protocol.address import Address
 from kvshm.transport.routes.route import Direct
 from tests.faults import raw
 from tests.faults.engine import PROMPT_TOKENS, WAIT_S, Engine, tokens
@@ -72,31 +66,3 @@ def test_a_commit_that_has_gathered_behind_a_copy_that_hangs_still_goes(server, 
         turns.release()
         assert (first.result(WAIT_S), second.done()) == (PROMPT_TOKENS, False)
         turns.release()
-
-
-def test_another_clients_lookup_is_answered_once_and_before_the_end_of_a_frame(monkeypatch):
-    monkeypatch.setattr(deputy.Deputy, "_run", lambda _: None)
-    served, heard = [], []
-
-    def handle(_, body, respond):
-        served.append(type(body))
-        if isinstance(body, m.Store):
-            asker.send(m.Lookup(NAMESPACE, raw.keys(1)))
-            assert loop.control.socket.poll(WAIT_S * 1000)
-        elif isinstance(body, m.Commit):
-            heard.append(asker.receive().body)
-        respond(m.Done())
-
-    def glance(_, body):
-        return m.Done(7) if isinstance(body, m.Lookup) else None
-
-    with contextlib.ExitStack() as stack:
-        key = stack.enter_context(contextlib.closing(KeySegment.create()))
-        stack.callback(unlink_epoch, key.epoch)
-        loop = stack.enter_context(contextlib.closing(Loop(Address("127.0.0.1", 0))))
-        where = SimpleNamespace(epoch=key.epoch, url=loop.address.url)
-        storer, asker = (stack.enter_context(Raw(where)) for _ in range(2))
-        storer.send(raw.store(1), m.Commit(1))
-        loop.run(key, handle, glance, lambda: len(served) < 3)
-        assert (served, heard) == ([m.Store, m.Commit, m.Lookup], [m.Done(7)])
-        assert not asker.socket.poll(100)

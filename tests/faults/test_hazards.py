@@ -88,7 +88,7 @@ def test_a_check_that_raises_does_not_end_the_server(server):
 @pytest.mark.parametrize("route", SERVER_COPIES)
 def test_a_fault_after_a_copy_keeps_neither_its_client_nor_the_server(server, route):
     with Engine(server.url, route, width=64) as own:
-        server.run(plant_fault, StatusReport, "count_transfer")
+        server.run(plant_fault, StatusReport, "transferred")
         own.attempt(("store", 1), ("load", 1))
         wait_until(lambda: "a planted fault" in server.log)
     wait_until(lambda: server.status()["clients"] == server.status()["leased_chunks"] == 0)

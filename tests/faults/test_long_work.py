@@ -1,50 +1,66 @@
-"""While one request keeps the server's loop, the other clients' lookups and heartbeats go on."""
+"""Long work goes in steps, and the loop serves other clients between them."""
 
 import gc
-import sys
+
+import pytest
+from msgspec.structs import replace
 
 from kvshm.server.cache.entries import Entry
 from kvshm.transport.protocol import messages as m
 from tests.faults import raw
 from tests.support.servers import ServerProcess, wait_until
 
-# The server, but that a store of 3 chunks keeps the loop for as long as a file exists.
-SLOW = """
-import pathlib, runpy, sys, time
-from kvshm.server.cache.cache import Cache
-flag, reserve = pathlib.Path(sys.argv[1]), Cache.reserve
-def slowly(cache, store, rank):
-    if len(store.chunks[0]) == 3:
-        flag.touch()
-        while flag.exists():
-            time.sleep(0.01)
-    return reserve(cache, store, rank)
-Cache.reserve = slowly
-sys.argv = sys.argv[4:]
-runpy.run_module("kvshm", run_name="__main__")
-"""
+MANY = 20_000
+POOL_BYTES = 32 << 20
+LARGE = m.Namespace(b"large", 16, (m.Group(1, 0, (POOL_BYTES,)),))
+LARGE_STORE = replace(raw.store(1), namespace=LARGE)
 
 
-def test_lookups_overtake_long_work_and_are_answered_and_counted_once(tmp_path, request):
-    flag = tmp_path / "busy"
-    server = ServerProcess(tmp_path / "log", launcher=[sys.executable, "-c", SLOW, flag])
-    request.addfinalizer(server.close)
-    request.addfinalizer(lambda: flag.unlink(missing_ok=True))
-    with raw.Raw(server) as slow, raw.Raw(server) as other:
-        assert slow.ask(raw.REGISTER) == other.ask(raw.REGISTER) == m.Done()
-        assert other.ask(m.Commit(other.ask(raw.store(2)).lease)) == m.Done(2)
-        slow.send(raw.store(3))
-        wait_until(flag.exists)
+@pytest.fixture
+def client(server):
+    with raw.Raw(server) as client:
+        client.ask(raw.REGISTER)
+        yield client
 
-        other.send(m.Status())  # this needs the loop, so it waits
-        assert other.ask(m.Lookup(raw.NAMESPACE, raw.keys(3))) == m.Done(2)
-        assert other.ask(m.Heartbeat()) == m.Done()
-        flag.unlink()
 
-        assert slow.receive().body.chunks == [[2]]
-        assert isinstance(other.receive().body, m.Report)
-        status = other.ask(m.Status()).status
-        assert (status["lookup_tokens_total"], status["hit_tokens_total"]) == (48, 32)
+@pytest.fixture
+def evicter(server, client):
+    """A client whose one entry must evict the many that `client` has stored."""
+    assert client.ask(m.Commit(client.ask(raw.store(MANY)).lease)) == m.Done(MANY)
+    with raw.Raw(server) as evicter:
+        evicter.ask(replace(raw.REGISTER, block_bytes=(POOL_BYTES,)))
+        yield evicter
+
+
+def status_amid(client, request):
+    """The status just after the first step of a request, and that request's answer."""
+    client.send(request, m.Status())
+    return client.receive().body.status, client.receive().body
+
+
+def test_a_long_store_is_reserved_and_committed_in_steps(client):
+    status, reserved = status_amid(client, raw.store(MANY))
+    assert 0 < status["leased_chunks"] < MANY == len(reserved.chunks[0])
+    status, done = status_amid(client, m.Commit(reserved.lease))
+    assert 0 < status["chunks"] < MANY == done.chunks
+
+
+def test_a_large_entry_evicts_in_steps_and_is_stored(evicter):
+    status, reserved = status_amid(evicter, LARGE_STORE)
+    assert 0 < status["evicted_chunks_total"] < MANY
+    assert evicter.ask(m.Commit(reserved.lease)) == m.Done(1)
+
+
+def test_a_store_waits_for_the_one_before_it_whose_prompt_it_continues(client):
+    client.send(raw.store(MANY), replace(raw.store(MANY + 1), chunks=[[MANY]]))
+    first, second = client.receive(), client.receive()
+    assert (len(first.body.chunks[0]), second.body.chunks) == (MANY, [[MANY]])
+
+
+def test_a_client_that_leaves_between_two_steps_keeps_no_space(server, client):
+    client.send(raw.store(MANY), m.Unregister())
+    assert [client.receive().body for _ in range(2)] == [m.Done(), m.Refusal(m.NO_SESSION)]
+    assert server.status()["used_bytes"] == 0
 
 
 def test_a_clear_lets_other_requests_in_between_its_steps(tmp_path, request):

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvshm.server.cache.cache import Cache
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.l2 import reader, writer
 from kvshm.server.l2.directory import Directory
@@ -17,6 +16,7 @@ from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import HEADER_BYTES, name_of
 from kvshm.transport.protocol.messages import Group, Namespace, Store
 from tests.support import caches
+from tests.unit.test_cache import at_once, cache_of
 
 POOL_BYTES = 1 << 20
 ATTENTION = Group(1, 0, (64,))
@@ -48,7 +48,7 @@ class _Counting(Directory):
 
 class Rig:
     def __init__(self, folder, capacity_bytes=math.inf, deadline_s=100):
-        self.cache, self.folder, self.now_s = Cache(), folder, 0
+        self.cache, self.folder, self.now_s = cache_of(0), folder, 0
         self.cache.index.arena.grow(POOL_BYTES)
         self.l2, self._posted = _Counting(folder, capacity_bytes), collections.deque()
         pool = SimpleNamespace(array=np.zeros(POOL_BYTES, np.uint8))
@@ -72,8 +72,8 @@ class Rig:
                 ]
                 for g in namespace.groups
             ]
-            lease, _ = self.cache.reserve(Store(namespace, keys[: end * 16], offers, end), 0)
-            self.cache.commit(lease)
+            lease = at_once(self.cache.reserve(Store(namespace, keys[: end * 16], offers, end), 0))
+            at_once(self.cache.commit(lease))
             fresh = dict(zip(lease.entries, (c for row in lease.chunks for c in row), strict=True))
             self.writer.offer(namespace, keys[: end * 16], fresh)
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import fcntl
-import http.client
 import json
 import os
 import re
@@ -12,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -34,7 +34,7 @@ SERVE = "import kvshm; server = kvshm.serve(1 / 16, log_level='info'); input(); 
 
 
 def health(port):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=20)) as probe:
+    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=20)) as probe:
         probe.request("GET", "/healthcheck")
         response = probe.getresponse()
         return response.status, json.load(response).get("error", "")
@@ -150,7 +150,7 @@ def test_health_fails_while_the_server_has_all_the_clients_that_it_takes(tmp_pat
 
 def test_connections_that_come_while_the_loop_is_away_do_not_block_the_exit(tmp_path):
     control = ControlSocket(Address(str(tmp_path / "s"), 0), None)
-    for _ in range(2500):  # more events than ZMQ queues by default
+    for _ in range(2500):
         wait_until(lambda: knocks(control.address), 5)
     control.close()
     assert not (tmp_path / "s").exists()
@@ -168,7 +168,7 @@ def post_for_ever():
     def once(service):
         Service.tick = lambda _: None
         print("posted again", flush=True)
-        again(service.sessions._post)
+        again(service._post)
 
     Service.tick = once
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from kvshm.server.assembly import assemble
 from kvshm.server.config import Config
 from kvshm.server.runtime import Runtime
-from kvshm.server.service import Service
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.key import SERVER
 from kvshm.transport.protocol import messages as m
@@ -22,11 +22,16 @@ class Server:
         self.host, self.epoch = host, epoch
         self.l1 = np.full(host.l1_bytes, POISON, np.int8)
         self.pool = SimpleNamespace(address=self.l1.ctypes.data, ready_bytes=host.l1_bytes)
-        l1 = SimpleNamespace(pool=self.pool, capacity_bytes=host.l1_bytes, start_pinning=None)
+        pinner = SimpleNamespace(pinned_bytes=0, failure=None)
+        l1 = SimpleNamespace(
+            pool=self.pool, capacity_bytes=host.l1_bytes, pinner=pinner, start_pinning=None
+        )
         config = Config(1, chunk_size=host.chunk_tokens, eviction_policy=host.eviction_policy)
         runtime = Runtime(lambda work: work(), lambda: host.now, host.open_server_lane, host.routes)
-        self.service = Service(config, self, l1, runtime)
+        self.service = assemble(config, self, l1, runtime)
         self.service.grow()
+        self.service.stats = report = self.service._features[0]
+        self.service.models = report.models
 
     @property
     def answers(self):

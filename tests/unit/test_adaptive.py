@@ -15,7 +15,7 @@ from kvshm.server.cache.eviction import history
 from kvshm.server.cache.index import Listener
 from kvshm.transport.protocol.messages import Retrieve, Store
 from tests.support import caches
-from tests.unit.test_cache import FULL, HYBRID, SHARDED, cache_of, lookup, store, texts
+from tests.unit.test_cache import FULL, HYBRID, SHARDED, cache_of, lookup, store, texts, write
 
 UNITS = {FULL: 1, SHARDED: 3, HYBRID: 5}  # of a chunk
 
@@ -37,7 +37,7 @@ def put(cache, ids, namespace=FULL, start=0, end=None):
     offers = [list(range(start, end))] * len(namespace.groups)
     for rank in range(len(namespace.groups[0].block_bytes)):
         offer = Store(namespace, keys_for(ids[:end]), offers, 4 * len(ids))
-        cache.commit(cache.reserve(offer, rank)[0])
+        write(cache, offer, rank)
 
 
 def like_the_library(cache, ids, namespace=FULL):

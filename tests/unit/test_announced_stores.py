@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvshm.server.cache.cache import Cache
 from kvshm.server.optional.announced_stores import ANNOUNCED_S, AnnouncedStores
 from kvshm.transport.protocol.messages import KEY_BYTES, Group, Lookup, Namespace, Store
 from tests.support import caches
+from tests.unit.test_cache import at_once, cache_of
 
 NAMESPACE = Namespace(b"two ranks", 4, (Group(1, 0, (64, 64)),))
 KEYS = b"".join(number.to_bytes(KEY_BYTES) for number in range(3))
@@ -14,23 +14,21 @@ STORE = Store(NAMESPACE, KEYS, [[0, 1, 2]], 12)
 
 class Rig:
     def __init__(self):
-        self.now, self.answers, self.cache = 0.0, [], Cache()
-        self.cache.index.arena.grow(4096)
-        self.expected = AnnouncedStores(self.cache, lambda: self.now)
-        self.expected.announce(STORE)
+        self.now, self.answers, self.cache = 0.0, [], cache_of(64)
+        self.announced = AnnouncedStores(self.cache, None, lambda: self.now)
+        self.announced.announce(STORE)
 
     def look_up(self, keys=KEYS, wait_s=0.5):
         lookup = Lookup(NAMESPACE, keys, wait_s=wait_s)
-        self.expected.wait(lookup, lambda: self.answers.append(self.cache.lookup(NAMESPACE, keys)))
+        self.announced.wait(lookup, lambda: self.answers.append(self.cache.lookup(NAMESPACE, keys)))
 
     def store(self, rank):
-        lease, _ = self.cache.reserve(STORE, rank)
-        self.cache.commit(lease)
-        self.expected.committed(lease)
+        lease = at_once(self.cache.reserve(STORE, rank))
+        self.announced.store_committed(STORE, lease, at_once(self.cache.commit(lease)))
 
     def pass_time(self, seconds):
         self.now += seconds
-        self.expected.tick()
+        self.announced.tick()
 
 
 @pytest.mark.parametrize("chunks", [2, 3])
@@ -71,7 +69,7 @@ def test_what_was_stored_and_then_lost_is_not_waited_for():
     rig = Rig()
     rig.store(0)
     rig.store(1)
-    rig.expected.announce(STORE)
+    rig.announced.announce(STORE)
     caches.clear(rig.cache)
     rig.look_up()
     assert rig.answers == [0]

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from kvshm import Error
-from kvshm.server.cache.cache import Cache
+from kvshm.server.cache.cache import Cache, tail_first
+from kvshm.server.cache.eviction.policies import policy_named
 from kvshm.server.cache.index import Listener
 from kvshm.server.cache.keys import key_prefixes
+from kvshm.server.optional.retentions import Retentions
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.transport.protocol.messages import Group, Namespace, Retrieve, Store
 from tests.support import caches
@@ -29,19 +31,39 @@ def keys_of(text):
     return b"".join(hashlib.md5(text[: n + 1].encode()).digest() for n in range(len(text)))
 
 
-def cache_of(units, *options):
-    cache = Cache(*options)
+def at_once(work):
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return end.value
+
+
+def cache_of(units, policy="LRU"):
+    cache = Cache(policy_named(policy))
     cache.index.arena.grow(units * UNIT)
     return cache
 
 
-def reserve(cache, text, namespace=FULL, rank=0, chunks=None):
+def offer_of(text, namespace=FULL, chunks=None):
     chunks = chunks or [list(range(len(text)))] * len(namespace.groups)
-    return cache.reserve(Store(namespace, keys_of(text), chunks, 4 * len(text)), rank)[0]
+    return Store(namespace, keys_of(text), chunks, 4 * len(text))
 
 
-def store(cache, *arguments, **options):
-    return cache.commit(reserve(cache, *arguments, **options))
+def reserve(cache, text, namespace=FULL, rank=0, chunks=None):
+    return at_once(cache.reserve(offer_of(text, namespace, chunks), rank))
+
+
+def write(cache, offer, rank=0):
+    return at_once(cache.commit(at_once(cache.reserve(offer, rank))))
+
+
+def store(cache, text, namespace=FULL, rank=0, chunks=None):
+    return write(cache, offer_of(text, namespace, chunks), rank)
+
+
+def retain(retentions, cache, namespace, keys, seconds, name):
+    retentions.retain(tail_first(cache.table(namespace, keys)), seconds, name)
 
 
 def lookup(cache, text, namespace=FULL):
@@ -55,16 +77,16 @@ def order_of(cache):
 def test_a_store_past_its_prompt_is_refused_unless_it_asks():
     cache = cache_of(8)
     with pytest.raises(Error, match="to token 8 goes past its prompt of 7"):
-        cache.reserve(Store(FULL, keys_of("ab"), [[0]], 7), 0)
+        write(cache, Store(FULL, keys_of("ab"), [[0]], 7))
     assert not cache.index.entries
-    assert cache.commit(cache.reserve(Store(FULL, keys_of("ab"), [[0, 1]], 7, True), 0)[0]) == 2
+    assert write(cache, Store(FULL, keys_of("ab"), [[0, 1]], 7, True)) == 2
 
 
 def test_an_entry_is_visible_only_when_every_rank_has_committed():
     cache = cache_of(6)
     first = reserve(cache, "ab", SHARDED, rank=0)
     assert cache.index.arena.free_bytes == 0
-    assert (cache.commit(first), lookup(cache, "ab", SHARDED)) == (2, 0)
+    assert (at_once(cache.commit(first)), lookup(cache, "ab", SHARDED)) == (2, 0)
     assert (store(cache, "a", SHARDED, rank=1), lookup(cache, "ab", SHARDED)) == (1, 1)
 
 
@@ -73,7 +95,7 @@ def test_one_ranks_failure_abandons_the_entry_but_not_the_other_ranks_bytes():
     slow = reserve(cache, "a", SHARDED, rank=0)
     cache.release(reserve(cache, "a", SHARDED, rank=1))
     assert cache.index.arena.free_bytes == 0
-    assert cache.commit(slow) == 0
+    assert at_once(cache.commit(slow)) == 0
     assert [store(cache, "a", SHARDED, rank) for rank in (0, 1)] == [1, 1]
     assert lookup(cache, "a", SHARDED) == 1
 
@@ -153,7 +175,8 @@ class Overlapping(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.cache, self.memory = cache_of(24, self.policy, lambda: self.now_s), {}
+        self.cache, self.memory = cache_of(24, self.policy), {}
+        self.retentions = Retentions(self.cache, None, lambda: self.now_s)
         self.now_s = 0
         self.stores, self.loads, self.fetches = [], [], []
 
@@ -184,7 +207,10 @@ class Overlapping(RuleBasedStateMachine):
     def end_store(self, which, commit):
         lease, contents = self.stores.pop(which % len(self.stores))
         self.write(lease, contents if commit else ["torn"] * len(contents))
-        (self.cache.commit if commit else self.cache.release)(lease)
+        if commit:
+            at_once(self.cache.commit(lease))
+        else:
+            self.cache.release(lease)
 
     @rule(namespace=namespaces, text=texts, rank=st.integers(0, 1))
     def start_load(self, namespace, text, rank):
@@ -217,20 +243,20 @@ class Overlapping(RuleBasedStateMachine):
 
     @rule(namespace=namespaces, text=texts, seconds=st.integers(1, 3), name=st.sampled_from("pq"))
     def retain(self, namespace, text, seconds, name):
-        self.cache.retain(namespace, keys_of(text), seconds, name)
+        retain(self.retentions, self.cache, namespace, keys_of(text), seconds, name)
 
     @rule(name=st.sampled_from("pqrs"))
     def release_and_wait(self, name):
-        self.cache.release_retained(name)
+        self.retentions.end(name)
         self.now_s += 1
 
     @rule(text=texts, retained=st.booleans())
     def store_keys_that_are_no_chain(self, text, retained):
         keys = b"".join(map(keys_of, text.replace("a", "x").replace("b", "y")))
         offer = Store(FULL, keys, [list(range(len(text)))], 4 * len(text))
-        self.cache.commit(self.cache.reserve(offer, 0)[0])
+        write(self.cache, offer)
         if retained:
-            self.cache.retain(FULL, keys[-16:], 2, "r")
+            retain(self.retentions, self.cache, FULL, keys[-16:], 2, "r")
 
     @rule()
     def clear(self):
@@ -281,7 +307,7 @@ def test_a_sweep_drops_one_entry_at_a_step_and_only_those_of_its_prefixes():
 def test_a_sweep_gives_memory_back_as_it_goes():
     cache, chunks = cache_of(1000), list(range(1000))
     keys = b"".join(chunk.to_bytes(16, "little") for chunk in chunks)  # all in one part
-    cache.commit(cache.reserve(Store(FULL, keys, [chunks], 4 * len(chunks)), 0)[0])
+    write(cache, Store(FULL, keys, [chunks], 4 * len(chunks)))
     gc.collect()  # or what other tests left could go in the middle
     blocks = [sys.getallocatedblocks() for _ in itertools.chain(cache.index.sweep((b"",)), [0])]
     assert max(before - after for before, after in itertools.pairwise(blocks)) < 100

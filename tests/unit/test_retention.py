@@ -5,7 +5,8 @@ import pytest
 
 from kvshm import Error
 from kvshm.server.cache.eviction import retention
-from tests.unit.test_cache import FULL, HYBRID, cache_of, keys_of, lookup, store
+from kvshm.server.optional.retentions import Retentions
+from tests.unit.test_cache import FULL, HYBRID, cache_of, keys_of, lookup, retain, store
 
 
 @pytest.fixture
@@ -15,12 +16,18 @@ def clock():
 
 @pytest.fixture(params=["LRU", "adaptive"])
 def cache(request, clock):
-    return cache_of(16, request.param, lambda: clock.now_s)
+    return retaining_cache(16, request.param, lambda: clock.now_s)
+
+
+def retaining_cache(units, policy, clock):
+    cache = cache_of(units, policy)
+    cache.retentions = Retentions(cache, None, clock)
+    return cache
 
 
 def keep(cache, text, seconds=10, name=None, namespace=FULL):
     store(cache, text, namespace)
-    cache.retain(namespace, keys_of(text), seconds, name or text)
+    retain(cache.retentions, cache, namespace, keys_of(text), seconds, name or text)
 
 
 def survivors(cache, *texts, namespace=FULL, others=80):
@@ -42,8 +49,8 @@ def test_a_retained_prompt_outlasts_the_rest_until_its_time_ends(cache, clock, n
 def test_a_shared_head_stays_for_the_other_retention(cache):
     keep(cache, "abc")
     keep(cache, "abd")
-    cache.release_retained("abc")
-    cache.release_retained("never retained")
+    cache.retentions.end("abc")
+    cache.retentions.end("never retained")
     assert survivors(cache, "abc", "abd", others=5) == [2, 3]
 
 
@@ -52,7 +59,7 @@ def test_a_name_used_again_gains_entries_and_never_loses_time(cache, clock):
     keep(cache, "cd", 1, "chat")
     clock.now_s = 9
     assert survivors(cache, "ab", "cd") == [2, 2]
-    cache.release_retained("chat")
+    cache.retentions.end("chat")
     assert survivors(cache, "ab", "cd") == [0, 0]
 
 

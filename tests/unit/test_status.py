@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.trace import lru_hits
-from kvshm.server.cache.cache import Cache
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.optional import removals
 from kvshm.server.status import metrics, miss_analysis, models, prefix_history
 from kvshm.transport.protocol import messages as m
+from tests.unit.test_cache import UNIT, cache_of, write
 
-ENTRY_BYTES = 64
+ENTRY_BYTES = UNIT
 
 
 def namespace(name=b"", window=False):
@@ -25,8 +25,7 @@ def keys(ids):
 
 class Pool:
     def __init__(self, entries, policy="LRU"):
-        self.cache, self.models = Cache(policy), models.Models()
-        self.cache.index.arena.grow(entries * ENTRY_BYTES)
+        self.cache, self.models = cache_of(entries, policy), models.Models()
         self.cache.index.listeners.append(self.models)
         config = SimpleNamespace(pool_bytes=entries * ENTRY_BYTES, l2_url=None)
         self.misses = miss_analysis.MissAnalysis(config, self.cache)
@@ -39,7 +38,7 @@ class Pool:
 
     def store(self, ids, space=None, windows=()):
         store = m.Store(space or namespace(), keys(ids), [[*range(len(ids))], *windows], len(ids))
-        self.cache.commit(self.cache.reserve(store, 0)[0])
+        write(self.cache, store)
         self.misses.stored(store)
 
 
@@ -132,7 +131,7 @@ def test_a_model_with_more_namespaces_than_rows_keeps_its_whole_share():
 def test_the_feed_tells_what_is_gone_until_it_no_longer_reaches_back(monkeypatch):
     monkeypatch.setattr(removals, "MAX_REMOVALS", 4)
     pool = Pool(2)
-    feed, key = removals.Removals(pool.cache), key_prefixes(namespace())[0].__add__
+    feed, key = removals.Removals(pool.cache, None), key_prefixes(namespace())[0].__add__
     pool.store([1, 2])
     first = feed.changes(m.Follow(None, 0, [(namespace(), keys([1, 3]))]))
     assert (first.removed, first.present) == ([], [key(keys([1]))])

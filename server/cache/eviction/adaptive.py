@@ -8,6 +8,7 @@ batch waits in the queue of its prompt's grade, and is evicted whole, from its t
 import itertools
 import operator
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvshm.server.cache.eviction.history import History, Path, Prompt
@@ -39,6 +40,7 @@ class Adaptive(Policy):
         self._queues: list[Queue] = [OrderedDict() for _ in range(GRADES)]
         self._under_way: Queue = OrderedDict()  # a load or a piece is to come, so these go last
         self._leased: Queue = OrderedDict()  # set aside until the next use
+        self._unsearched: Iterator[Entry] = iter(())  # of the entries of those batches
         self._evicting: _Batch | None = None
 
     def used(self, entries: list[Entry], use: Use | None) -> None:
@@ -84,8 +86,19 @@ class Adaptive(Policy):
                 self._move(batch, self._queues[batch.grade])
             else:
                 return entry
-        aside = (it for old in self._leased for it in reversed(old.entries) if it.place is old)
-        return next((entry for entry in aside if not entry.leases and not entry.first_child), None)
+        return self._victim_set_aside()
+
+    def _victim_set_aside(self) -> Entry | None:
+        """The last resort: an entry that can go, though its batch was set aside for another's sake.
+
+        The search goes on where it stopped, or each eviction would pass the same leased entries.
+        """
+        victim = next(filter(_can_go, self._unsearched), None)
+        if not victim:
+            aside = [entry for batch in self._leased for entry in reversed(batch.entries)]
+            self._unsearched = iter(aside)
+            victim = next(filter(_can_go, self._unsearched), None)
+        return victim
 
     def _learn(self, prompt: Prompt, path: Path) -> None:
         pause = 0
@@ -159,9 +172,15 @@ class Adaptive(Policy):
 
     def _requeue(self) -> None:
         now = self.history.now
+        self._unsearched = iter(())
         while self._leased:
             batch = next(iter(self._leased))
             batch.used_at = now  # in use, so recently used
             self._move(batch, self._queues[batch.grade])
         while self._under_way and (batch := next(iter(self._under_way))).used_at < now - _PATIENCE:
             self._move(batch, self._queues[batch.grade])
+
+
+def _can_go(entry: Entry) -> bool:
+    """An entry without a batch has been removed, or is retained."""
+    return bool(entry.place) and not entry.leases and not entry.first_child

@@ -32,7 +32,7 @@ ENGINE_OPTIONS = {
     "max_model_len": 2048,
     "kv_cache_memory_bytes": 64 << 20,
     "gpu_memory_utilization": 0.05,  # on the CPU, the share of memory that must be free at start
-    "enable_prefix_caching": False,
+    "enable_prefix_caching": True,  # as users have it, and on every release and model
 }
 _CALL_TIMEOUT_S = 400
 
@@ -86,11 +86,14 @@ class Host:
             return process.call(function, *arguments, **options)
 
     def start(self, model, url=None, **options):
-        """Without a URL or a `kv_transfer_config`, the engine has no cache."""
-        transfer = {"kv_transfer_config": connector(url)} if url else {}
+        """Without a URL or a `kv_transfer_config`, the engine has no cache, not even vLLM's own."""
+        if url:
+            options = {"kv_transfer_config": connector(url)} | options
+        if "kv_transfer_config" not in options:
+            options = {"enable_prefix_caching": False} | options
         engine = self.fork()
         try:
-            engine.call(inside.start, model, **ENGINE_OPTIONS | transfer | options)
+            engine.call(inside.start, model, **ENGINE_OPTIONS | options)
         except BaseException:
             engine.kill()
             raise
@@ -127,6 +130,11 @@ class Engine:
 
     def ask(self, tokens, **options):
         return self.ask_all([tokens], **options)[0]
+
+    def ask_afresh(self, tokens, **options):
+        """Empty vLLM's own prefix cache first, so that any hit is kvshm's."""
+        self.call(inside.reset_prefix_cache)
+        return self.ask(tokens, **options)
 
     def ask_all(self, prompts, **options):
         """One batch. On return its stores have ended."""

@@ -88,6 +88,7 @@ class Pages:
 def pages_of_a_prompt(tokens, length, poison=True, **sampling):
     """Run a prompt over poisoned KV memory, and digest each rank's pages of its first tokens."""
     if poison:
+        reset_prefix_cache()  # or vLLM would hit the poison
         llm.collective_rpc(_poison)
     manager = core().scheduler.kv_cache_manager
     tables, free = [], manager.free

@@ -68,6 +68,7 @@ _MODELS = {
         **_EXPERTS,
     },
 }
+LORA = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}  # for `write_adapter`
 IMAGE_TOKEN = 2  # in no test prompt
 LLAMA_TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # layers, K and V, heads, head size, float32
 

@@ -10,6 +10,8 @@ from tests.engine.harness import connector, prompt
 PROMPTS = [prompt(seed) for seed in range(3)]
 FAULTS = ["sigkill", "sigstop", "quick restart", "slow restart", "no server at start"]
 HEARTBEAT_S = 2.0  # a quick restart falls between two heartbeats, and a slow one spans several
+# vLLM's own cache would answer all of the traffic, which leaves no idle moment to empty it in.
+UNDER_TRAFFIC = {"enable_prefix_caching": False}
 _DOWN_S = {"sigkill": 1.0, "sigstop": 5.0, "slow restart": 5.0, "no server at start": 1.0}
 _PATIENCE_S = 60
 
@@ -72,7 +74,7 @@ def start_engine(fault, server, host, model, transport="auto", **options):
     if fault == "no server at start":
         server.stop()
     transfer = connector(server.url, heartbeat_interval=HEARTBEAT_S, transport=transport)
-    return host.start(model, kv_transfer_config=transfer, **options)
+    return host.start(model, kv_transfer_config=transfer, **UNDER_TRAFFIC | options)
 
 
 def inflict(fault, server, engine):

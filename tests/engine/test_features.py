@@ -19,9 +19,9 @@ def test_a_failed_load_under_a_multiconnector_is_recomputed(host, llama, uncache
     with host.start(
         llama, kv_transfer_config=multi | {"kv_connector_extra_config": members}
     ) as engine:
-        assert [engine.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
+        assert [engine.ask_afresh(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
         engine.call(inside.clear_before_each_load, server.url)
-        assert same_output(engine.ask(prompt(0)), uncached.ask(prompt(0)))
+        assert same_output(engine.ask_afresh(prompt(0)), uncached.ask(prompt(0)))
     policy, failure = engine.warnings
     assert "kv_load_failure_policy is now recompute" in policy and "a load failed" in failure
 
@@ -84,22 +84,20 @@ def test_an_engine_sleeps_after_one_token_and_on_a_backlog_of_hits(host, llama, 
         engine.call(sleep_and_wake)
         assert server.status()["chunks"] == 3, "the store was given time to finish"
         engine.ask_all(prompts)
+        engine.call(inside.reset_prefix_cache)
         tokens = engine.call(sleep_on_a_backlog, prompts)
     assert tokens == [reply.tokens for reply in uncached.ask_all(prompts)]
     assert ["reset_connector=False" in line for line in engine.warnings] == [True]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("sliding_window", {"enable_prefix_caching": True}), ("mamba2", MAMBA2)]
-)
+@pytest.mark.parametrize(("name", "options"), [("sliding_window", {}), ("mamba2", MAMBA2)])
 def test_a_prompt_that_vllm_holds_returns_to_the_cache(host, model_named, server, name, options):
     tokens = prompt(0, 1030)
     with host.start(model_named(name), server.url, **options) as engine:
         cold = engine.ask(tokens)
         server.clear()
         assert engine.ask(tokens).cached_tokens == 1024
-        engine.call(inside.reset_prefix_cache)
-        refilled = engine.ask(tokens)
+        refilled = engine.ask_afresh(tokens)
     assert refilled.cached_tokens == 1024
     assert same_output(refilled, cold)
 
@@ -167,7 +165,6 @@ def test_routed_experts_come_back_whole_for_a_prompt_that_only_kvshm_has(
     options = ENGINE_OPTIONS | {
         "kv_transfer_config": connector(server.url),
         "enable_return_routed_experts": True,
-        "enable_prefix_caching": True,
         "dtype": "bfloat16",
         "max_model_len": 512,
         "max_num_seqs": 2,

@@ -46,8 +46,7 @@ def test_a_fresh_engine_hits_and_gives_the_very_same_output(
         cold = writer.ask(prompt(0))
     with gpu_host.start(model_named(name), **options) as reader:
         altered = reader.ask(prompt(1, 128) + prompt(0)[128:])  # so other blocks are next in line
-        reader.call(inside.reset_prefix_cache)
-        warm = reader.ask(prompt(0))
+        warm = reader.ask_afresh(prompt(0))
     assert f" on {transport} " in writer.log and f" on {transport} " in reader.log
     assert cold.cached_tokens == 0 and warm.cached_tokens >= 768
     assert same_output(warm, cold, tolerance=0), (warm, cold)
@@ -77,10 +76,10 @@ def test_eagle_accepts_after_a_hit_what_it_accepts_after_vllms_own(
     eagle = {"method": "eagle", "model": gpu_host.run(write_eagle, llama, tmp_path / "eagle")}
     options = ON_GPU | {"speculative_config": eagle | {"num_speculative_tokens": 2}}
     tokens = prompt(0, 780)  # so that both hits end at 768
-    with gpu_host.start(llama, server.url, enable_prefix_caching=True, **options) as writer:
+    with gpu_host.start(llama, server.url, **options) as writer:
         writer.ask(tokens)
         own_reply, *own = writer.call(draft, tokens)
-    with gpu_host.start(llama, server.url, enable_prefix_caching=True, **options) as reader:
+    with gpu_host.start(llama, server.url, **options) as reader:
         reply, *loaded = reader.call(draft, tokens)
     assert reply.cached_tokens == own_reply.cached_tokens == 768
     assert own[0] and loaded == own

@@ -37,7 +37,7 @@ def test_the_next_server_gives_the_same_hits_under_steady_requests(
         producer.ask_all(outages.PROMPTS)
     transfer = connector(server.url, "kv_consumer", transport=transport)
     with (
-        host.start(llama, kv_transfer_config=transfer, **options) as engine,
+        host.start(llama, kv_transfer_config=transfer, **outages.UNDER_TRAFFIC | options) as engine,
         outages.Traffic(engine) as traffic,
     ):
         hits = [next_hits(traffic)]

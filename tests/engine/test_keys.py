@@ -6,11 +6,9 @@ import pytest
 
 from tests.engine import inside
 from tests.engine.harness import prompt, same_output
-from tests.engine.models import IMAGE_TOKEN, write_adapter, write_model, write_vision_model
+from tests.engine.models import IMAGE_TOKEN, LORA, write_adapter, write_model, write_vision_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
-
-LORA = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
 
 
 def test_new_weights_at_the_same_path_miss(host, other_host, llama, server, tmp_path):
@@ -69,9 +67,10 @@ def test_images_separate_requests(host, other_host, server, tmp_path):
     assert (blue.cached_tokens, red_again.cached_tokens) == (256, 768)
     assert same_output(red_again, red)
     assert not same_output(blue, red)
-    # Here vLLM would name the first image of each engine alike.
+    # With both of its caches off, vLLM names the first image of each engine alike.
+    options |= {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
     for colour, expected in ("red", red), ("blue", blue):
-        with host.start(model, server.url, mm_processor_cache_gb=0, **options) as engine:
+        with host.start(model, server.url, **options) as engine:
             reply = engine.ask(pictured(colour))
         assert reply.cached_tokens == 0
         assert same_output(reply, expected)
@@ -87,7 +86,7 @@ def test_an_image_that_a_client_has_named_is_not_shared(
     model, options = host.run(write_vision_model, tmp_path / "m"), {"skip_tokenizer_init": False}
     named = {"multi_modal_uuids": {"image": [name]}, "mm_processor_kwargs": processing}
     with host.start(model, server.url, **options) as engine:
-        red = [engine.ask(pictured("red") | named) for _ in range(2)]
+        red = [engine.ask_afresh(pictured("red") | named) for _ in range(2)]
     with other_host.start(model, server.url, **options) as engine:
         blue = engine.ask(pictured("blue") | named)
     assert [reply.cached_tokens for reply in red] == [0, 768]
@@ -110,7 +109,7 @@ def test_adapters_are_known_by_their_contents(host, other_host, llama, server, t
         host.run(write_adapter, a, seed=1)
         stored = server.status()["stored_chunks_total"]
         for _ in range(2):
-            reloaded = engine.ask(tokens, lora=lora | {"load_inplace": True})
+            reloaded = engine.ask_afresh(tokens, lora=lora | {"load_inplace": True})
             assert reloaded.cached_tokens == 0
             assert same_output(reloaded, other)
         assert server.status()["stored_chunks_total"] == stored
@@ -129,7 +128,7 @@ def test_engines_that_were_each_reset_once_share_nothing(host, other_host, llama
     with host.start(llama, server.url) as one, other_host.start(llama, server.url) as two:
         one.ask(prompt(0))
         one.call(inside.reset_prefix_cache, reset_connector=True)
-        assert [one.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
+        assert [one.ask_afresh(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
         assert two.ask(prompt(0)).cached_tokens == 768
         two.call(inside.reset_prefix_cache, reset_connector=True)
         assert two.ask(prompt(0)).cached_tokens == 0
@@ -150,7 +149,7 @@ def test_an_engine_configured_otherwise_misses(host, other_host, llama, server, 
     with host.start(llama, server.url) as engine:
         engine.ask(prompt(0))
     with host.start(llama, server.url, **options) as engine:
-        assert [engine.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
+        assert [engine.ask_afresh(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
     harmless = {"kv_cache_memory_bytes": 48 << 20, "max_num_batched_tokens": 512, "seed": 5}
-    with other_host.start(llama, server.url, enable_prefix_caching=True, **harmless) as engine:
+    with other_host.start(llama, server.url, enable_prefix_caching=False, **harmless) as engine:
         assert engine.ask(prompt(0)).cached_tokens == 768

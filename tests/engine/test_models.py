@@ -38,9 +38,7 @@ def test_a_hit_from_a_fresh_engine_gives_the_output_of_an_engine_without_a_cache
     whole, branch = prompt(0), prompt(0)[:600] + prompt(1, 300)
 
     def ask_both(engine):
-        first = engine.ask(whole)
-        engine.call(inside.reset_prefix_cache)  # vLLM's own, so that any hit is kvshm's
-        return [first, engine.ask(branch)]
+        return [engine.ask(whole), engine.ask_afresh(branch)]
 
     with host.start(model, **options) as plain:
         expected = ask_both(plain)
@@ -86,7 +84,7 @@ def test_two_ranks_with_one_kv_head_take_the_room_of_one(host, model_named, serv
 def test_a_recurrent_model_without_prefix_caching_runs_uncached_and_says_why(
     host, model_named, server
 ):
-    with host.start(model_named("mamba2"), server.url) as engine:
+    with host.start(model_named("mamba2"), server.url, enable_prefix_caching=False) as engine:
         first, second = engine.ask(prompt(0)), engine.ask(prompt(0))
     (line,) = engine.warnings
     assert "runs uncached" in line

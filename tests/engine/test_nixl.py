@@ -75,6 +75,8 @@ def test_a_prefill_node_hits_and_hands_the_right_kv_to_a_decode_node(
         start(two, "kv_consumer") as decoder,
     ):
         for turn in "cold", "hit", "failed load":
+            for engine in prefiller, decoder:
+                engine.call(inside.reset_prefix_cache)
             if turn == "failed load":
                 prefiller.call(inside.clear_before_each_load, server.url)
             hit, params = prefiller.call(prefill, prompt(0))

@@ -47,7 +47,7 @@ def test_an_idle_engine_finds_a_restarted_server_unaided(host, llama, server):
         server.kill()
         server.start()
         wait_until(lambda: server.status()["clients"] == 1 and len(engine.warnings) == 2)
-        assert [engine.ask(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
+        assert [engine.ask_afresh(prompt(0)).cached_tokens for _ in range(2)] == [0, 768]
 
 
 def test_a_chunk_size_that_blocks_do_not_divide_becomes_the_next_multiple(
@@ -55,7 +55,7 @@ def test_a_chunk_size_that_blocks_do_not_divide_becomes_the_next_multiple(
 ):
     server = start_server(chunk_size=300)
     with host.start(llama, server.url) as engine:
-        replies = [engine.ask(prompt(0, 1200)) for _ in range(2)]
+        replies = [engine.ask_afresh(prompt(0, 1200)) for _ in range(2)]
     assert [reply.cached_tokens for reply in replies] == [0, 3 * 384]
     assert same_output(replies[1], uncached.ask(prompt(0, 1200)))
     assert not engine.warnings

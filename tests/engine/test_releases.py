@@ -26,13 +26,13 @@ def release_host(request, host, tmp_path_factory):
 def test_a_hit_a_replay_and_a_failed_load_give_the_output_of_an_uncached_engine(
     release_host, model_named, server, name
 ):
-    model, tokens, options = model_named(name), prompt(0), {"enable_prefix_caching": True}
+    model, tokens = model_named(name), prompt(0)
     with release_host.start(model) as plain:
         expected = plain.ask(tokens)
-    with release_host.start(model, server.url, **options) as writer:
+    with release_host.start(model, server.url) as writer:
         cold = writer.ask(tokens, max_tokens=40)
     stored = server.status()["stored_chunks_total"]
-    with release_host.start(model, server.url, **options) as engine:
+    with release_host.start(model, server.url) as engine:
         warm = engine.ask(tokens)
         assert server.status()["stored_chunks_total"] == stored == 3
         engine.call(inside.reset_prefix_cache)
@@ -46,7 +46,7 @@ def test_a_hit_a_replay_and_a_failed_load_give_the_output_of_an_uncached_engine(
 
 
 def test_a_reload_ends_sharing_and_an_idle_engine_resets(release_host, llama, server):
-    with release_host.start(llama, server.url, enable_prefix_caching=True) as engine:
+    with release_host.start(llama, server.url) as engine:
         engine.call(inside.generate, [prompt(0)], max_tokens=1)
         engine.call(inside.reset_prefix_cache)
         assert engine.ask(prompt(0)).cached_tokens == 768
@@ -80,6 +80,6 @@ def test_an_unknown_release_serves_and_caches_only_if_told_to(
     with host.fork() as engine:
         engine.call(start_as, version, variables, llama, options)
         assert ["KVSHM_UNTESTED_VLLM" in line for line in engine.warnings] == [True] * (not hit)
-        _, second = engine.ask(prompt(0)), engine.ask(prompt(0))
+        _, second = engine.ask(prompt(0)), engine.ask_afresh(prompt(0))
     assert second.cached_tokens == hit
     assert same_output(second, uncached.ask(prompt(0)))

@@ -36,7 +36,7 @@ def test_prompts_that_end_around_a_chunk_edge_hit_right(host, llama, uncached, s
     expected = uncached.ask_all(prompts)
     with host.start(llama, kv_transfer_config=connector(server.url, transport=transport)) as engine:
         engine.ask_all(prompts)
-        replies = [engine.ask(tokens) for tokens in prompts]
+        replies = [engine.ask_afresh(tokens) for tokens in prompts]
     assert f"on {transport}" in engine.log
     assert [reply.cached_tokens for reply in replies] == [0, 0, 256, 256, 512, 768]
     assert all(map(same_output, replies, expected))
@@ -52,6 +52,7 @@ def test_a_replay_writes_again_only_if_sampled_tokens_are_saved(
     passes = []
     with host.start(llama, kv_transfer_config=transfer) as engine:
         for _ in range(3):
+            engine.call(inside.reset_prefix_cache)
             replies = engine.ask_all(prompts, temperature=1.0, max_tokens=12)
             passes.append((replies, server.status()))
     assert len({tuple(replies[0].tokens) for replies, _ in passes}) == 3
@@ -88,7 +89,7 @@ def count_preemptions():
 
 
 def test_a_load_continues_from_a_hit_in_vllms_own_prefix_cache(host, llama, uncached, server):
-    with host.start(llama, server.url, enable_prefix_caching=True) as engine:
+    with host.start(llama, server.url) as engine:
         engine.ask(prompt(0))
         engine.call(inside.reset_prefix_cache)
         engine.ask(prompt(0)[:400], options={"kvshm.skip_load": True})
@@ -105,17 +106,17 @@ def test_roles_and_request_options_limit_stores_and_loads(host, llama, server):
         producer.ask(prompt(0))
         producer.ask(prompt(1), options={"lmcache.skip_save": True})
         producer.ask(prompt(2), options={"kvshm.max_offload_tokens": 600})
-        assert producer.ask(prompt(0)).cached_tokens == 0
+        assert producer.ask_afresh(prompt(0)).cached_tokens == 0
         assert [consumer.ask(prompt(seed)).cached_tokens for seed in range(3)] == [768, 0, 512]
-        assert consumer.ask(prompt(0), options={"kvshm.skip_load": True}).cached_tokens == 0
+        assert consumer.ask_afresh(prompt(0), options={"kvshm.skip_load": True}).cached_tokens == 0
     assert server.status()["stored_chunks_total"] == 5
 
 
 def test_prompt_logprobs_cover_a_cached_prompt(host, llama, uncached, server):
     with host.start(llama, server.url) as engine:
         engine.ask(prompt(0))
-        reply = engine.ask(prompt(0), prompt_logprobs=0)
-        assert engine.ask(prompt(0)).cached_tokens == 768
+        reply = engine.ask_afresh(prompt(0), prompt_logprobs=0)
+        assert engine.ask_afresh(prompt(0)).cached_tokens == 768
     expected = uncached.ask(prompt(0), prompt_logprobs=0)
     assert len(reply.prompt_logprobs) == 999
     assert reply.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
@@ -130,8 +131,8 @@ def test_ngram_speculation_hits_and_saves_no_rejected_draft(host, llama, uncache
         "kv_transfer_config": connector(server.url, save_decode_cache=True),
     }
     with host.start(llama, **options) as engine:
-        cold, warm = engine.ask(tokens, max_tokens=16), engine.ask(tokens, max_tokens=16)
-        next_turn = engine.ask(tokens + cold.tokens)
+        cold, warm = (engine.ask_afresh(tokens, max_tokens=16) for _ in range(2))
+        next_turn = engine.ask_afresh(tokens + cold.tokens)
     expected = uncached.ask(tokens, max_tokens=16)
     assert (warm.cached_tokens, next_turn.cached_tokens) == (1024, 1280)
     assert same_output(cold, expected)
@@ -147,7 +148,6 @@ def test_21_prompts_over_two_pools_of_16_hit_only_with_lazy_stores(
     server = start_server(size_gb=16 * prompt_bytes / 2**30)
     options = {
         "kv_transfer_config": connector(server.url, lazy_offload=lazy),
-        "enable_prefix_caching": True,
         "kv_cache_memory_bytes": 16 * prompt_bytes,
     }
     with host.start(llama, **options) as engine:

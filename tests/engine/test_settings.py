@@ -59,7 +59,7 @@ def test_counts_reach_vllms_log_and_metrics_and_a_late_load_ends_at_mq_timeout(h
     config = connector(server.url, mq_timeout="3")
     with host.start(llama, kv_transfer_config=config, disable_log_stats=False) as engine:
         computed = engine.ask(prompt(0))
-        assert engine.ask(prompt(0)).cached_tokens == 768
+        assert engine.ask_afresh(prompt(0)).cached_tokens == 768
         metrics = engine.call(kvshm_metrics)
         assert metrics.pop("lookup_wait_seconds") >= 0
         assert metrics == {
@@ -77,7 +77,7 @@ def test_counts_reach_vllms_log_and_metrics_and_a_late_load_ends_at_mq_timeout(h
         assert "kvshm_loads=1, kvshm_load_mean_ms=" in engine.log
 
         engine.call(slow_down_copies, 5)
-        assert same_output(engine.ask(prompt(0)), computed)
+        assert same_output(engine.ask_afresh(prompt(0)), computed)
         metrics = engine.call(kvshm_metrics)
         assert (metrics["load_failures"], metrics["load_tokens"]) == (1, 768)
 

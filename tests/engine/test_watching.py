@@ -27,7 +27,6 @@ def metrics():
 
 def test_in_an_agent_loop_all_three_counts_of_loaded_tokens_agree(host, llama, server):
     options = {
-        "enable_prefix_caching": True,
         "block_size": BLOCK_TOKENS,
         "kv_cache_memory_bytes": 3072 * LLAMA_TOKEN_BYTES,  # for under half of the conversations
         "disable_log_stats": False,
@@ -105,7 +104,6 @@ def test_a_subscriber_holds_what_is_still_there(name, host, llama, start_server,
     options = {
         "kv_transfer_config": connector(server.url),
         "kv_events_config": {"enable_kv_cache_events": True, "endpoint": endpoint},
-        "enable_prefix_caching": True,
         "block_size": BLOCK_TOKENS,
     }
 

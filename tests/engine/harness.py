@@ -1,9 +1,7 @@
 """Real vLLM engines on the CPU, each in a process of its own."""
 
-import contextlib
 import os
 import random
-import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tests.engine import inside
+from tests.support.process_groups import ending_group
 
 _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -151,17 +150,16 @@ class Engine:
         return [line for line in self.log.splitlines() if "WARNING" in line and "kvshm:" in line]
 
     def kill(self):
-        if not self._connection.closed:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            self._connection.close()
+        self._end(gracefully=False)
 
     def __enter__(self):
         return self
 
     def __exit__(self, failure, *_):
-        try:
-            if not failure and not self._connection.closed:
-                self.call(inside.stop)
-        finally:
-            self.kill()
+        self._end(gracefully=not failure)
+
+    def _end(self, gracefully):
+        if not self._connection.closed:
+            with self._connection, ending_group(self.pid):
+                if gracefully:
+                    self.call(inside.stop)

@@ -5,21 +5,23 @@ import json
 import os
 import pydoc_data.topics
 import shlex
-import signal
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engine.harness import prompt
+from tests.engine.harness import prompt, same_output
+from tests.engine.inside import Reply
 from tests.engine.models import write_model
 from tests.ops.isolation import in_own_network
-from tests.support.servers import run_kvshm, wait_until
+from tests.support.process_groups import ending_group
+from tests.support.servers import free_port, run_kvshm, wait_until
 
-pytestmark = [pytest.mark.full, pytest.mark.vllm, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -33,8 +35,7 @@ TRANSFER_FLAG = (
 )
 SMALL_ENGINE = (
     "--served-model-name tiny --dtype float32 --enforce-eager --max-model-len 2048 "
-    "--no-enable-prefix-caching --enable-prompt-tokens-details --kv-cache-memory-bytes 67108864 "
-    "--gpu-memory-utilization 0.05"
+    "--enable-prompt-tokens-details --kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.05"
 )
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -42,6 +43,7 @@ ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_LOG_STATS_INTERVAL": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
 }
 PATIENT_AIPERF = {f"AIPERF_SERVICE_{step}_TIMEOUT": "300" for step in ("REGISTRATION", "START")}
 SERVER_HTTP, ENGINE_HTTP = "http://127.0.0.1:8080", "http://127.0.0.1:8000"
@@ -98,17 +100,16 @@ def running(command, health_url, log_path, env=None):
         wait_until(healthy, 600)
         yield log_path.read_text
     finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with ending_group(process.pid), contextlib.suppress(subprocess.TimeoutExpired):
+            process.terminate()
             process.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
 def fetch(url, body=None):
+    data = None if body is None else json.dumps(body).encode()
     headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
+    request = urllib.request.Request(url, data, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
         request, timeout=200
     ) as r:
@@ -122,13 +123,28 @@ def metric(base_url, name):
     return sum(values)
 
 
+def complete(engine_http, tokens):
+    body = {"model": "tiny", "prompt": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"logprobs": 0, "return_token_ids": True}
+    answer = json.loads(fetch(engine_http + "/v1/completions", body))
+    (choice,), details = answer["choices"], answer["usage"]["prompt_tokens_details"] or {}
+    assert len(choice["token_ids"]) == 16
+    logprobs = choice["logprobs"]["token_logprobs"]
+    return Reply(details.get("cached_tokens") or 0, choice["token_ids"], logprobs, [])
+
+
+def complete_afresh(engine_http, prompts):
+    """All at once. vLLM's own prefix cache is emptied first, so that any hit is kvshm's."""
+    fetch(engine_http + "/reset_prefix_cache", {})
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(lambda tokens: complete(engine_http, tokens), prompts))
+
+
 def check_a_miss_then_a_hit():
-    body = {"model": "tiny", "prompt": prompt(0), "temperature": 0, "return_token_ids": True}
-    first = json.loads(fetch(ENGINE_HTTP + "/v1/completions", body))
+    first = complete(ENGINE_HTTP, prompt(0))
     wait_until(lambda: metric(SERVER_HTTP, "kvshm_chunks") == 3)
-    second = json.loads(fetch(ENGINE_HTTP + "/v1/completions", body))
-    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 768
-    assert second["choices"][0]["token_ids"] == first["choices"][0]["token_ids"] != []
+    (second,) = complete_afresh(ENGINE_HTTP, [prompt(0)])
+    assert second.cached_tokens == 768 and same_output(second, first)
 
 
 def documented_replay(model):
@@ -138,10 +154,34 @@ def documented_replay(model):
     return [*shlex.split(line.replace("MODEL", "tiny"))[1:], "--tokenizer", model]
 
 
+@pytest.mark.xdist_group("serving")
+def test_vllm_serve_hits_and_outlives_the_server(server, tmp_path):
+    model, port, prompts = tmp_path / "model", free_port(), [prompt(seed) for seed in range(4)]
+    # In another process, so that this one never holds transformers.
+    write = f"from {__name__} import write_model_with_tokenizer as write; write({str(model)!r})"
+    subprocess.run([sys.executable, "-c", write], cwd=ROOT, check=True)
+    flags = f"{TRANSFER_FLAG.replace('6555', str(server.port))} --host 127.0.0.1 --port {port}"
+    serve, http = f"vllm serve {model} {flags} {SMALL_ENGINE}", f"http://127.0.0.1:{port}"
+    with running(serve, http + "/health", tmp_path / "vllm.log") as engine_log:
+        cold = complete_afresh(http, prompts)
+        wait_until(lambda: server.status()["chunks"] == 12)
+        warm = complete_afresh(http, prompts)
+        assert server.status()["loaded_tokens_total"] == 4 * 768
+        wait_until(lambda: metric(http, "vllm:kvshm_load_tokens_total") == 4 * 768)
+        assert "answering to the name LMCacheMPConnector" in engine_log()
+        server.kill()
+        alone = complete_afresh(http, prompts)
+        wait_until(lambda: "running uncached" in engine_log())
+    assert [reply.cached_tokens for reply in cold + warm + alone] == [0] * 4 + [768] * 4 + [0] * 4
+    assert all(map(same_output, warm + alone, cold * 2))
+
+
+@pytest.mark.full
 @in_own_network
 def test_lmcaches_two_commands_hit_and_a_replayed_load_stores_nothing_more(aiperf, tmp_path):
     model = write_model_with_tokenizer(tmp_path / "model")
-    serve = f"vllm serve {model} {TRANSFER_FLAG} {SMALL_ENGINE}"
+    # aiperf's second run must find its prompts in kvshm alone.
+    serve = f"vllm serve {model} {TRANSFER_FLAG} {SMALL_ENGINE} --no-enable-prefix-caching"
     with (
         running(SERVER_COMMAND, SERVER_HTTP + "/healthcheck", tmp_path / "server.log"),
         running(serve, ENGINE_HTTP + "/health", tmp_path / "vllm.log") as engine_log,
@@ -169,6 +209,7 @@ def test_lmcaches_two_commands_hit_and_a_replayed_load_stores_nothing_more(aiper
         assert replay() == same | {"stored_chunks": 0, "hit_tokens": 16 * 256}
 
 
+@pytest.mark.full
 @in_own_network
 def test_the_variable_takes_the_name_from_an_installed_lmcache(lmcache_bin, tmp_path):
     model = write_model_with_tokenizer(tmp_path / "model")
@@ -183,6 +224,7 @@ def test_the_variable_takes_the_name_from_an_installed_lmcache(lmcache_bin, tmp_
             assert "--kv-offloading-size sizes nothing" in engine_log()
 
 
+@pytest.mark.full
 @in_own_network
 def test_an_lmcache_server_on_the_port_is_recognised_as_not_ours(lmcache_bin, tmp_path):
     command = (

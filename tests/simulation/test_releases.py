@@ -1,10 +1,14 @@
-"""Runs the `check_*` files once on each vLLM release. A process can import only one release."""
+"""Runs the `check_*` files once on each vLLM release. A process can import only one release.
 
-import contextlib
+Each file is a test here, whose failure names the checks in it that failed.
+"""
+
+import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,38 +17,59 @@ from tests.support import releases
 pytestmark = pytest.mark.vllm
 
 _HERE = Path(__file__).parent
+_FILES = sorted(_HERE.glob("check_*.py"))
 _SEEDS = 10_000 // len(releases.RELEASES)
-# Two at a time, since each process keeps one core busy.
-_PAIRS = list(zip(releases.RELEASES[:5], releases.RELEASES[5:], strict=True))
 
 
-@contextlib.contextmanager
-def _checking(release, seeds):
-    env = os.environ | {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    env |= {"KVSHM_TEST_VLLM": release, "KVSHM_TEST_SEEDS": seeds, **releases.environment(release)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=1200"]
-    files = sorted(_HERE.glob("check_*.py"))
-    with subprocess.Popen([*command, *files], cwd=_HERE.parents[1], env=env) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def _run(release, first_seed, seeds, *marks):
+    """A run is a group, so one worker starts it, and it keeps that worker's core busy."""
+    name = f"{release}-{seeds}-seeds"
+    marks = [pytest.mark.xdist_group(name), *marks]
+    return pytest.param(release, f"{first_seed},{seeds}", id=name, marks=marks)
 
 
-@pytest.mark.timeout(600)
-def test_the_connector_holds_on_vllms_own_scheduler_and_tensors():
-    with _checking("0.32", "0,300") as installed, _checking("0.35", "0,300") as newest:
-        assert (installed.wait(), newest.wait()) == (0, 0)
+_RUNS = [
+    *(_run(release, 0, 300, pytest.mark.timeout(900)) for release in ("0.32", "0.35")),
+    *(
+        _run(release, number * _SEEDS, _SEEDS, pytest.mark.timeout(3600), pytest.mark.full)
+        for number, release in enumerate(releases.RELEASES)
+    ),
+]
 
 
-@pytest.mark.full
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("pair", _PAIRS, ids="-".join)
-def test_every_release_passes_the_checks_and_a_thousand_seeds_of_its_own(pair):
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(_checking(release, f"{first},{_SEEDS}"))
-            for release in pair
-            for first in [_SEEDS * releases.RELEASES.index(release)]
-        ]
-        assert [process.wait() for process in processes] == [0, 0]
+@pytest.fixture(scope="module")
+def results_of(tmp_path_factory):
+    """The first test that asks for a run waits for all of its files."""
+
+    @functools.cache
+    def run(release, seeds):
+        path = tmp_path_factory.mktemp("simulation") / "results.xml"
+        env = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env |= {"KVSHM_TEST_VLLM": release, "KVSHM_TEST_SEEDS": seeds}
+        env = os.environ | env | releases.environment(release)
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=1200"]
+        command += [f"--junit-xml={path}", "-o", "junit_logging=all", *_FILES]
+        return subprocess.run(command, cwd=_HERE.parents[1], env=env).returncode, path
+
+    return run
+
+
+@pytest.mark.parametrize("file", [path.stem for path in _FILES])
+@pytest.mark.parametrize(("release", "seeds"), _RUNS)
+def test_the_connector_holds_on_vllms_own_scheduler_and_tensors(results_of, release, seeds, file):
+    code, path = results_of(release, seeds)
+    assert code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), "see the first test's output"
+    # A file that is skipped whole has its own name where a check's would be.
+    checks = [
+        case
+        for case in ElementTree.parse(path).iter("testcase")
+        if file in f"{case.get('classname')}.{case.get('name')}".split(".")
+    ]
+    assert checks, f"{file} did not run"
+    failures = [
+        "\n".join([f"{file}.py::{check.get('name')} failed:", *check.itertext()])
+        for check in checks
+        if check.find("failure") is not None or check.find("error") is not None
+    ]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)

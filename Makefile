@@ -4,6 +4,9 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 ENGINE := $(if $(GPU),.venv-gpu/.vllm,.venv/.vllm)
 ENGINE_BIN := $(dir $(ENGINE))bin
 
+# Two workers, which keep each group of tests together. Nothing may be left in /dev/shm.
+PYTEST := scripts/check-shm.sh $(BIN)/python -m pytest -n 2 --dist loadgroup --durations=20
+
 # Installs compile nothing ahead, which saves minutes, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -11,16 +14,17 @@ unexport PYTHONDONTWRITEBYTECODE
 .NOTPARALLEL:
 
 test: lint test-cuda .venv/.vllm .venv/.extras
-	$(BIN)/python -m pytest -m 'not full and not cuda'
+	$(PYTEST) -m 'not full and not cuda'
 
 test-quick: lint
-	$(BIN)/python -m pytest -q -m 'not full and not cuda and not vllm'
+	$(PYTEST) -q -m 'not full and not cuda and not vllm'
 
 test-cuda: $(if $(GPU),.venv-gpu/.vllm,.venv/.extras)
-	$(ENGINE_BIN)/python -m pytest -m 'cuda and not full'
+	$(if $(GPU),$(ENGINE_BIN)/python -m pytest,$(PYTEST)) -m 'cuda and not full'
 
 test-full: test .venv/.releases .venv/.tools .venv/.lowest .venv-lmcache/.done
-	$(BIN)/python -m pytest -m full
+	$(PYTEST) -m full tests/simulation
+	$(BIN)/python -m pytest -m full --ignore tests/simulation
 
 lint: .venv/.base
 	$(BIN)/ruff check .

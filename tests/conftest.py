@@ -24,6 +24,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """Under pytest-xdist one worker runs a whole group, so the engines' hosts start only once."""
+    if "hosts" in item.fixturenames:
+        item.add_marker(pytest.mark.xdist_group("engines"))
+
+
+def pytest_collection_modifyitems(items):
+    """Groups are the long items. They go first, so that the short ones even out the workers."""
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+
+
 @pytest.fixture
 def start_server(tmp_path):
     """Start real `kvshm server` processes, which end with the test."""

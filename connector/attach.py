@@ -1,13 +1,19 @@
-"""Open a session and register it, on the best route that passes its test copy."""
+"""One attempt to join the server: open a session, and register it.
+
+A session for transfers takes the best route that passes its test copy. A `Link` calls these
+functions, and calls them again whenever it needs a new session.
+"""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from kvshm.connector.tensors import PagedTensors
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.channel import Refused
+from kvshm.transport.client.runtime import REAL, Runtime
 from kvshm.transport.client.session import Session
 from kvshm.transport.copy import host_copy
 from kvshm.transport.copy.paged import PagedMemory
@@ -33,22 +39,26 @@ def parse_transport(text: object) -> str:
 
 
 def label(name: str) -> str:
-    """A name as the server will accept it for its log and its status."""
+    """Return a name in the form that the server accepts for its log and its status."""
     return name.encode(errors="replace").decode()[-MAX_LABEL_CHARS:]
 
 
 def check_chunk_size(chunk_tokens: int, block_tokens: int) -> None:
     if chunk_tokens % block_tokens:
-        fitting = -(-chunk_tokens // block_tokens) * block_tokens
+        fitting = math.ceil(chunk_tokens / block_tokens) * block_tokens
         raise Error(
             f"the block size {block_tokens} does not divide the server's chunk size "
             f"{chunk_tokens}; start the server with --chunk-size {fitting}, or use other blocks"
         )
 
 
-def routes_for(transport: str, tensors: PagedTensors) -> list[Route]:
-    possible = [route for route in ROUTES.values() if tensors.memory.on_gpu or not route.needs_gpu]
-    if chosen := [route for route in possible if transport in ("auto", route.name)]:
+def routes_for(
+    transport: str, tensors: PagedTensors, routes: Mapping[str, Route] = ROUTES
+) -> list[Route]:
+    """Return the routes to try, fastest first. One that the user has named never falls back."""
+    possible = [route for route in routes.values() if tensors.memory.on_gpu or not route.needs_gpu]
+    chosen = [route for route in possible if transport in ("auto", route.name)]
+    if chosen:
         return chosen
     raise Error(
         f"the {transport} transport cannot reach tensors on {tensors.torch_device}; "
@@ -56,8 +66,11 @@ def routes_for(transport: str, tensors: PagedTensors) -> list[Route]:
     )
 
 
-def attach_for_lookups(address: Address, timeout_s: float, register: Register) -> Session:
-    session = Session(address, timeout_s)
+def attach_for_lookups(
+    address: Address, timeout_s: float, register: Register, runtime: Runtime = REAL
+) -> Session:
+    """Open a session without a route, which can look up but cannot transfer."""
+    session = Session(address, timeout_s, runtime)
     try:
         session.call(register, Done, min(timeout_s, 3.0))
     except BaseException:
@@ -72,12 +85,15 @@ def attach(
     register: Register,
     tensors: PagedTensors,
     routes: Sequence[Route],
+    runtime: Runtime = REAL,
 ) -> Session:
+    """Try each route in turn, in a fresh session, and return the first session that works."""
     failures: list[str] = []
     for route in routes:
-        session = Session(address, _REGISTER_TIMEOUT_S)
+        session = Session(address, timeout_s, runtime)
         try:
-            take_route(session, route, register, tensors.memory, tensors.cuda_device())
+            device = tensors.cuda_device()
+            take_route(session, route, register, tensors.memory, device, _REGISTER_TIMEOUT_S)
         except Error as error:
             server_failed = session.ended is not None and not isinstance(error, Refused)
             session.end(error)
@@ -88,7 +104,6 @@ def attach(
         except BaseException:
             session.end(Error(_FAILED))  # or the server would keep a client for each attempt
             raise
-        session.connection.timeout_s = timeout_s
         why = "; ".join(failures) or ("the fastest route" if len(routes) > 1 else "as set")
         level = logging.WARNING if failures and route.copier is CopyingSide.BOTH else logging.INFO
         log.log(level, "kvshm: connected to %s on %s (%s)", address.url, route.name, why)
@@ -99,11 +114,16 @@ def attach(
 
 
 def take_route(
-    session: Session, route: Route, register: Register, memory: PagedMemory, device: Device | None
+    session: Session,
+    route: Route,
+    register: Register,
+    memory: PagedMemory,
+    device: Device | None,
+    timeout_s: float | None = None,
 ) -> None:
+    """Complete the registration with the route and the memory, and have the session send it."""
     runs_dma = memory.on_gpu and route.copier is not CopyingSide.SERVER
     register = replace(
         register, route=route.name, block_bytes=memory.block_bytes, runs_dma=runs_dma
     )
-    with session.kept():
-        session.take_route(route, route.open_client(session, register, memory, device))
+    session.take_route(route, register, memory, device, timeout_s)

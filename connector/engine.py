@@ -13,7 +13,7 @@ from kvshm.connector.lookups import Lookups
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.client.runtime import Runtime
+from kvshm.transport.client.runtime import REAL, Runtime
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.leasing import CopyingSide
@@ -24,12 +24,14 @@ _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where an engine's server is, how patient the engine is with it, and the engine's names."""
+
     address: Address
     timeout_s: float
     heartbeat_interval_s: float
     model: str
     engine: str
-    runtime: Runtime = Runtime()  # noqa: RUF009 (immutable)
+    runtime: Runtime = REAL
 
     def register(self, rank: int = 0, engine_report: EngineReport | None = None) -> Register:
         names = attach.label(self.model), attach.label(self.engine)
@@ -39,31 +41,35 @@ class Endpoint:
 def engine_report(
     state: EngineState, reason: str, ranks: int, settings: dict[str, str]
 ) -> EngineReport:
-    """A reason may quote anything, and the server takes only so much, and only as UTF-8."""
+    """Make a report that the server accepts. A reason may quote any text, of any length."""
     text = reason.encode(errors="replace").decode()[:MAX_REASON_CHARS]
     return EngineReport(state, text, ranks, settings)
 
 
 def open_lookups(endpoint: Endpoint) -> Lookups:
     register = endpoint.register()
-    return Lookups(_link(endpoint, attach.attach_for_lookups, register, quiet=False), register)
+    link = _link(endpoint, attach.attach_for_lookups, register, quiet=False, name="lookup-link")
+    link.connect_in_background(_FIRST_ATTEMPT_S)
+    return Lookups(link, register)
 
 
 def report_uncached(endpoint: Endpoint, reason: str) -> Link:
     """Keep the engine in the status of whichever server is there, until the link is closed."""
     register = endpoint.register(engine_report=engine_report("uncached", reason, 0, {}))
-    return _link(endpoint, attach.attach_for_lookups, register, quiet=True, wait_s=0)
+    link = _link(endpoint, attach.attach_for_lookups, register, quiet=True, name="report-link")
+    link.connect_in_background(0)
+    return link
 
 
 def open_transfers(
     endpoint: Endpoint, rank: int, tensors: PagedTensors, transport: str, server_may_write: bool
 ) -> Transfers:
-    """Raises for a transport that cannot be used.
+    """Connect a worker. This raises only for a transport that cannot be used.
 
     Without `server_may_write`, only this process writes to the tensors, so a load that is given
     up ends soon, whatever the server does.
     """
-    routes = attach.routes_for(transport, tensors)
+    routes = attach.routes_for(transport, tensors, endpoint.runtime.routes)
     routes = [
         route for route in routes if server_may_write or route.copier is not CopyingSide.SERVER
     ]
@@ -73,18 +79,16 @@ def open_transfers(
             f"could still write on {transport}; set kvshm.transport to auto"
         )
     opener = functools.partial(attach.attach, tensors=tensors, routes=routes)
-    link = _link(endpoint, opener, endpoint.register(rank), quiet=True)
-    return Transfers(link, tensors, endpoint.timeout_s)
+    link = _link(endpoint, opener, endpoint.register(rank), quiet=True, name="link")
+    transfers = Transfers(link, tensors, endpoint.timeout_s)
+    link.connect_in_background(_FIRST_ATTEMPT_S)
+    return transfers
 
 
 def _link(
-    endpoint: Endpoint,
-    opener: Callable[..., Session],
-    register: Register,
-    quiet: bool,
-    wait_s: float = _FIRST_ATTEMPT_S,
+    endpoint: Endpoint, opener: Callable[..., Session], register: Register, quiet: bool, name: str
 ) -> Link:
-    attempt = functools.partial(opener, endpoint.address, endpoint.timeout_s, register)
-    link = Link(attempt, endpoint.heartbeat_interval_s, quiet)
-    link.connect_in_background(wait_s)
-    return link
+    attempt = functools.partial(
+        opener, endpoint.address, endpoint.timeout_s, register, runtime=endpoint.runtime
+    )
+    return Link(attempt, endpoint.heartbeat_interval_s, quiet, endpoint.runtime, name)

@@ -1,24 +1,30 @@
-"""The library's client: tokens and tensors in, futures out."""
+"""The library's client, which takes tokens and tensors and gives back futures.
+
+It checks its input, turns tokens into keys, and hands each store and load to `Transfers`. No method
+takes a lock, so Ctrl-C or a signal handler may stop any of them anywhere and then call `close`.
+"""
 
 import contextlib
 import functools
 import hashlib
 import operator
 import secrets
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import attach, tensors
-from kvshm.connector.link import Link
+from kvshm.connector.link import CLOSED, Link
 from kvshm.connector.parsing import parse_flag, parse_retention
 from kvshm.connector.token_keys import chunk_keys, count, leading_integers
 from kvshm.connector.transfers import Transfers
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.pool import Pool
+from kvshm.transport.client.channel import A
+from kvshm.transport.client.connection import SILENCE_S
+from kvshm.transport.client.future import run_aside
 from kvshm.transport.client.session import ask_once
 from kvshm.transport.copy.plan import Ints
 from kvshm.transport.protocol import messages as m
@@ -35,19 +41,22 @@ _TIMEOUT_S = 300.0
 _HEARTBEAT_INTERVAL_S = 10.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Registration:
+    """What one call of `register` has set up. Each has its own link and session."""
+
     link: Link
     transfers: Transfers
     tensors: tensors.PagedTensors
     namespace: m.Namespace
-    addresses: list[tuple["torch.Tensor", int]]
+    addresses: list[tuple["torch.Tensor", int]]  # where each tensor's memory was at that call
 
     def keys(self, tokens: "Integers", length: int | None = None) -> bytes:
         length = count(tokens, "tokens") if length is None else length
         return chunk_keys(tokens, length, self.namespace.chunk_tokens)
 
     def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
+        """Return a checked copy of as many block ids as the keys need."""
         if any(layer.data_ptr() != address for layer, address in self.addresses):
             raise Error(
                 "a registered tensor's memory has moved, as it does on share_memory_, resize_ or "
@@ -75,11 +84,10 @@ class Client:
         self._name = namespace
         self._transport = attach.parse_transport(transport)
         self._save_decode_cache = parse_flag(save_decode_cache, "save_decode_cache")
-        self._registration: _Registration | None = None
+        self._registrations: list[_Registration] = []  # the last counts; the others are closing
         self._unclosed: list[Transfers] = []  # each is listed until it has closed, whatever happens
         self._closed = False
-        self._lock = threading.Lock()
-        ask_once(self._address, m.Hello(), m.Welcome)
+        self._ask_once(m.Hello(), m.Welcome)
 
     def __enter__(self) -> "Client":
         return self
@@ -102,16 +110,22 @@ class Client:
             attach.attach, self._address, _TIMEOUT_S, register, paged, routes
         )
         link = Link(opener, _HEARTBEAT_INTERVAL_S)
-        with self._lock:
-            self._check_open()
-            self._unclosed.append(transfers := Transfers(link, paged, _TIMEOUT_S))
-            try:
-                link.connect()
-                namespace = self._namespace(link, paged, block_size, names)
-                self._registration = _Registration(link, transfers, paged, namespace, addresses)
-            finally:
-                self._close_unused()
-        self._check_open()  # another thread may have closed it, which does not wait for the lock
+        self._check_open()
+        transfers = Transfers(link, paged, _TIMEOUT_S)
+        try:
+            self._unclosed.append(transfers)
+            self._check_open()  # from here on, `close` finds it
+            link.connect()
+            namespace = self._namespace(link, paged, block_size, names)
+            self._registrations.append(_Registration(link, transfers, paged, namespace, addresses))
+        finally:
+            if not any(each.transfers is transfers for each in self._registrations.copy()):
+                self._retire(transfers)
+        for replaced in self._registrations[:-1]:
+            self._retire(replaced.transfers)
+        if self._closed:  # meanwhile, by another thread
+            self._retire(transfers)
+        self._check_open()
 
     def store(
         self,
@@ -140,7 +154,9 @@ class Client:
         own = self._registered()
         lookup = m.Lookup(own.namespace, own.keys(tokens))
         try:
-            return own.link.get().look_up(lookup) * own.namespace.chunk_tokens
+            session = own.link.get()
+            found = session.call(lookup, m.Done, SILENCE_S + session.welcome.l2_deadline_s)
+            return found.chunks * own.namespace.chunk_tokens
         except Error:
             if own.link.inherited:
                 raise
@@ -161,41 +177,44 @@ class Client:
         session = own.link.get()
         if not (session.route and session.route.may_map_l1):
             raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
-        with session.kept():
-            end = session.route_end
-            pool = end.pool if isinstance(end, Direct) else Pool.open(session.epoch)
-            found = session.call(retrieve, m.Found)
-            try:
-                yield _chunk_views(pool, found.extents, own.namespace.groups[0])
-            finally:
-                if found.lease:
-                    with contextlib.suppress(Error):  # then the lease ends with the session
-                        session.release(found.lease)
+        end = session.route_end
+        pool = end.pool if isinstance(end, Direct) else Pool.open(session.epoch)
+        with session.borrow() as borrow:
+            found = session.call(retrieve, m.Found, borrow=borrow)
+            yield _chunk_views(pool, found.extents, own.namespace.groups[0])
 
     def stats(self) -> dict[str, Any]:
         """The server's counters, as `kvshm status --json` prints them."""
         self._check_open()
         if own := self._registration:
             return own.link.get().call(m.Status(), m.Report).status
-        return ask_once(self._address, m.Status(), m.Report).status
+        return self._ask_once(m.Status(), m.Report).status
 
     def close(self) -> None:
         """Finish the queued transfers and disconnect."""
         self._closed = True
-        self._close_unused()
-
-    def _close_unused(self) -> None:
-        if self._closed:
-            self._registration = None
         for transfers in self._unclosed.copy():
-            if not self._registration or transfers is not self._registration.transfers:
-                transfers.close()
-                with contextlib.suppress(ValueError):  # two threads have closed it
-                    self._unclosed.remove(transfers)
+            self._retire(transfers)
+
+    @property
+    def _registration(self) -> _Registration | None:
+        latest = self._registrations[-1:]
+        return latest[0] if latest else None
+
+    def _retire(self, transfers: Transfers) -> None:
+        """Close them, and only then forget them, so that an interrupted close can be repeated."""
+        transfers.close()
+        for registration in self._registrations.copy():
+            if registration.transfers is transfers:
+                _discard(self._registrations, registration)
+        _discard(self._unclosed, transfers)
+
+    def _ask_once(self, body: m.Body, expected: type[A]) -> A:
+        return run_aside("ask", functools.partial(ask_once, self._address, body, expected))
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Error("this client is closed; connect again")
+            raise Error(CLOSED)
 
     def _registered(self) -> _Registration:
         own = self._registration
@@ -228,9 +247,18 @@ def connect(
     return Client(url, namespace, transport, save_decode_cache)
 
 
+def _discard(items: list[Any], item: object) -> None:
+    with contextlib.suppress(ValueError):  # another thread has removed it
+        items.remove(item)
+
+
 def _layers(kv: Any) -> list["torch.Tensor"]:
-    layers = [kv] if hasattr(kv, "data_ptr") else kv.values() if isinstance(kv, Mapping) else kv
-    layers = list(layers) if isinstance(layers, Iterable) else []
+    if hasattr(kv, "data_ptr"):
+        layers = [kv]
+    elif isinstance(kv, Mapping):
+        layers = list(kv.values())
+    else:
+        layers = list(kv) if isinstance(kv, Iterable) else []
     if not layers or not all(map(_has_strided_blocks, layers)):
         raise Error(
             "kv must be a list or dict of torch tensors, each dense, with the block as dimension 0"
@@ -251,7 +279,8 @@ def _has_strided_blocks(layer: Any) -> bool:
 
 def _whole_number(value: Any, name: str, least: int) -> int:
     with contextlib.suppress(TypeError):
-        if (number := operator.index(value)) >= least:
+        number = operator.index(value)
+        if number >= least:
             return number
     raise Error(f"{name} is {value!r}; give a whole number of tokens, at least {least}")
 

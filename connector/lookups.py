@@ -1,13 +1,21 @@
-"""Lookups for a scheduler, which must never wait long: sent early, collected under a budget."""
+"""The requests of an engine's scheduler, which must never wait long for the server.
 
-import time
+The scheduler sends a lookup as soon as a request arrives, and collects the answer when it needs it.
+All the waiting of one step shares a budget of a millisecond. An answer that misses the budget is
+collected in a later step, and one that stays away counts as a miss. The scheduler's thread has a
+socket of its own for this and reads it itself, so no other thread needs the GIL meanwhile.
+"""
+
+import logging
 from dataclasses import dataclass
 
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.client.channel import Channel
+from kvshm.transport.client.channel import Channel, Refused
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol import messages as m
+
+log = logging.getLogger(__name__)
 
 STEP_BUDGET_S = 0.001  # of waiting, for all the requests of one scheduler step
 PATIENCE_S = 0.3  # after which an unanswered lookup is a miss
@@ -18,98 +26,116 @@ _MAX_PENDING = 512  # under ZMQ's own queue limit
 
 
 @dataclass(slots=True)
-class Answer:
+class PendingAnswer:
+    """The place where the answer to one request will be put."""
+
     sent_at: float
     wait_s: float = 0.0  # for which the server may keep it back
-    chunks: int | None = None  # until it has come, or been given up
+    chunks: int | None = None  # None until it has come; 0 if it was refused or never came
     changes: m.Changes | None = None
 
 
+Answer = PendingAnswer
+
+
 class Lookups:
-    """For one thread. It owns its link."""
+    """Only the scheduler's thread may use it. It owns its link, and closes it."""
 
     def __init__(self, link: Link, register: m.Register) -> None:
         """The link opens each of its sessions with `register`."""
         self._link, self._register = link, register
-        self._described: object = None
+        self._clock, self._sleep = link.runtime.clock, link.runtime.sleep
+        self._described: object = None  # the last report that was sent, and its session
+        self._last_refusal = ""
         self._session: Session | None = None
         self._channel: Channel | None = None
-        self._pending: dict[int, Answer] = {}  # oldest first
-        self._step_deadline: float | None = None
+        self._pending: dict[int, PendingAnswer] = {}  # oldest first
+        self._step_deadline: float | None = None  # None until the step first waits
+        self._is_budget_spent = False
         self._budget_s = STEP_BUDGET_S
 
     @property
     def session(self) -> Session | None:
+        """The session, if the server seems well."""
         return self._link.peek()
 
     @property
     def chunk_tokens(self) -> int | None:
-        """The server's chunk size; None unless the server seems well. Never waits."""
+        """The server's chunk size, or None unless the server seems well."""
         session = self._link.peek()
         return session.welcome.chunk_tokens if session else None
 
     def describe(self, engine_report: m.EngineReport) -> None:
-        """Call at each step: a session that was opening meanwhile may have the earlier one."""
+        """Keep the server's status of this engine up to date. It is sent only if it is news.
+
+        Call this at each step, since a session that was opening meanwhile has the earlier report.
+        """
         self._register.engine_report = engine_report
-        if self._described != (described := (self.session, engine_report)):
-            self._described = described if self._send(m.Describe(engine_report), 0.0) else None
+        described = self.session, engine_report
+        if described != self._described:
+            was_sent = self._send(m.Describe(engine_report), 0.0)
+            self._described = described if was_sent else None
 
     def tell(self, notice: m.Announce | m.Retain | m.EndRetention) -> None:
-        """Nobody waits for its answer."""
+        """Send a request whose answer nobody waits for."""
         self._send(notice, 0.0)
 
-    def send(self, lookup: m.Lookup) -> Answer | None:
-        """None if too many are unanswered for now. With the server down, the answer is a miss."""
+    def send(self, lookup: m.Lookup) -> PendingAnswer | None:
+        """Return None if too many are unanswered. With the server down, the answer is a miss."""
         return self._send(lookup, lookup.wait_s)
 
-    def follow(self, follow: m.Follow) -> Answer | None:
+    def follow(self, follow: m.Follow) -> PendingAnswer | None:
+        """Ask what has left L1. The answer's `changes` stay None if the server does not say."""
         return self._send(follow, 0.0)
 
-    def has_ended(self, answer: Answer) -> bool:
-        """Never waits."""
+    def has_ended(self, answer: PendingAnswer) -> bool:
+        """Whether the answer has come, or will never come. This does not wait."""
         if answer.chunks is None:
             self._collect()
         return answer.chunks is not None
 
-    def _send(self, request: m.Body, wait_s: float) -> Answer | None:
-        answer = Answer(time.monotonic(), wait_s)
+    def _send(self, request: m.Body, wait_s: float) -> PendingAnswer | None:
+        answer = PendingAnswer(self._clock(), wait_s)
         if len(self._pending) >= _MAX_PENDING:
             self._collect()
-        if not self._follow_link():
+        if not self._match_session():
             answer.chunks = 0
         elif len(self._pending) >= _MAX_PENDING:
             return None
         else:
             assert self._channel and self._session
-            self._session.connection.used = True  # so that a stall is found quickly
+            self._session.note_use()
             try:
                 self._pending[self._channel.send(request)] = answer
             except Error:
                 answer.chunks = 0
         return answer
 
-    def wait(self, answer: Answer) -> int | None:
-        """The chunks found, or None to ask again in a later step."""
+    def wait(self, answer: PendingAnswer) -> int | None:
+        """Wait within the step's budget. Return the chunks found, or None to ask again later."""
         while answer.chunks is None and self.has_budget():
             # ZMQ's own wait counts in whole milliseconds, so it suits only a fresh budget.
-            fresh = (self._step_deadline or 0) - time.monotonic() > _FRESH_BUDGET_S
+            fresh = (self._step_deadline or 0) - self._clock() > _FRESH_BUDGET_S
             self._collect(STEP_BUDGET_S if fresh else 0)
             if answer.chunks is None:
-                time.sleep(_POLL_S)
+                self._sleep(_POLL_S)
         return answer.chunks
 
     def has_budget(self) -> bool:
+        """Whether this step may still wait. Its budget starts to run at the first call."""
         if self._step_deadline is None:
-            self._step_deadline = time.monotonic() + self._budget_s
-        elif self._step_deadline and time.monotonic() >= self._step_deadline:
-            self._step_deadline = 0.0  # spent
-        return bool(self._step_deadline)
+            self._step_deadline = self._clock() + self._budget_s
+        elif not self._is_budget_spent:
+            self._is_budget_spent = self._clock() >= self._step_deadline
+        return not self._is_budget_spent
 
     def end_step(self) -> None:
-        spent, self._step_deadline = self._step_deadline == 0, None
+        """Renew the budget. It shrinks while the server is too far behind to answer within it."""
         if self._pending:
             self._collect()
-        self._budget_s = _BEHIND_BUDGET_S if spent and self._pending else STEP_BUDGET_S
+        is_behind = self._is_budget_spent and self._pending
+        self._budget_s = _BEHIND_BUDGET_S if is_behind else STEP_BUDGET_S
+        self._step_deadline, self._is_budget_spent = None, False
 
     def close(self) -> None:
         self._drop_channel()
@@ -123,8 +149,10 @@ class Lookups:
             self._channel.close()
         self._session = self._channel = None
 
-    def _follow_link(self) -> bool:
-        if (session := self._link.peek()) is not self._session:
+    def _match_session(self) -> bool:
+        """Keep the socket on the link's present session. Return whether there is one."""
+        session = self._link.peek()
+        if session is not self._session:
             self._drop_channel()
             if session:
                 try:
@@ -134,23 +162,38 @@ class Lookups:
         return self._session is not None
 
     def _collect(self, wait_s: float = 0) -> None:
-        if not self._follow_link():
+        """Take in the replies that have come, and count as misses those that are too late."""
+        if not self._match_session():
             return
         assert self._channel and self._session
         try:
             while self._pending and (reply := self._channel.receive(wait_s)):
                 wait_s = 0
                 if answer := self._pending.pop(reply.id, None):
-                    answer.chunks = 0
-                    if isinstance(reply.body, m.Changes):
-                        answer.changes = self._session.unpack(reply, m.Changes)
-                    else:
-                        answer.chunks = self._session.unpack(reply, m.Done).chunks
+                    self._fill_in(answer, reply, self._session)
         except Error as error:
             self._session.end(error)
-        expired_before = time.monotonic() - PATIENCE_S - self._session.welcome.l2_deadline_s
+        expired_before = self._clock() - PATIENCE_S - self._session.welcome.l2_deadline_s
         while self._pending:
             number, oldest = next(iter(self._pending.items()))
             if oldest.sent_at + oldest.wait_s >= expired_before:
                 return
             self._pending.pop(number).chunks = 0
+
+    def _fill_in(self, answer: PendingAnswer, reply: m.Reply, session: Session) -> None:
+        """These requests hold nothing, so a refusal costs only that request. The session ends
+        only if the server says that it no longer knows it.
+        """
+        answer.chunks = 0
+        try:
+            if isinstance(reply.body, m.Changes):
+                answer.changes = session.unpack(reply, m.Changes)
+            else:
+                answer.chunks = session.unpack(reply, m.Done).chunks
+        except Refused as refusal:
+            reason = str(refusal)
+            if reason == m.NO_SESSION:
+                raise
+            if reason != self._last_refusal:
+                self._last_refusal = reason
+                log.warning("kvshm: the server refused a request, and caching goes on: %s", reason)

@@ -1,151 +1,141 @@
-"""Takes a client's stores and loads, and hands each to the session once its compute has ended."""
+"""Where a client's stores and loads come in, from the library and from an engine's worker alike.
+
+Each becomes a `Transfer`, which the caller gets back at once. With tensors on a GPU it first waits,
+on a lane, for the compute that the caller has queued. Then it goes to the link's session, which
+sees it through. Nothing here blocks the caller or takes a lock, until `close`.
+"""
 
 import contextlib
 import functools
-import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent import futures
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Sequence
 
 from kvshm.connector.link import CLOSED, Link
 from kvshm.connector.tensors import PagedTensors
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.client import connection
-from kvshm.transport.client.connection import Headless as Headless
-from kvshm.transport.client.session import INHERITED, TICK_S, Session
+from kvshm.transport.client.session import INHERITED, Session
+from kvshm.transport.client.transfer import Transfer
 from kvshm.transport.copy.plan import Direction, Ints
-from kvshm.transport.cuda.copier import Events
+from kvshm.transport.cuda.copier import Fences
+from kvshm.transport.cuda.driver import Device
 from kvshm.transport.lane import Lane
+from kvshm.transport.latch import Latch
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import DMA_GRACE_S
 
 MAX_QUEUED = 4096  # for each direction
 
 
-class Transfer(connection.Transfer):
-    started_at: float
-    lane: Lane
-
-    def add_done_callback(self, callback: Callable[[Future[int]], object]) -> None:
-        """Away from the session's thread, so that a callback may wait and may use the client."""
-        if self.done():
-            return super().add_done_callback(callback)
-        super().add_done_callback(functools.partial(_call_back, self.lane, callback))
-
-    def on_done(self, callback: Callable[[Any], object]) -> None:
-        super().add_done_callback(callback)
-
-
 class Transfers:
-    """Owns its link."""
+    """All the transfers of one set of tensors. It owns its link, and closes it."""
 
     def __init__(self, link: Link, tensors: PagedTensors, timeout_s: float) -> None:
-        self._link, self._tensors, self._timeout_s = link, tensors, timeout_s
-        self._lanes = {direction: Lane(f"{direction}-fence") for direction in Direction}
-        self._open: dict[Direction, set[Transfer]] = {d: set() for d in Direction}
-        self._fences: Events | None = None
+        self.timeout_s = timeout_s  # after which an engine abandons a transfer
+        self._link, self._tensors, self._runtime = link, tensors, link.runtime
+        self._callback_lane = self._runtime.open_lane("callbacks")
+        self._fence_lanes: dict[Direction, Lane] = {}
+        if tensors.memory.on_gpu:
+            self._fence_lanes = {d: self._runtime.open_lane(f"{d}-fence") for d in Direction}
+        self._fences: dict[Device, Fences] = {}  # one entry, from the first transfer on
+        self._unfinished: dict[Direction, set[Transfer]] = {d: set() for d in Direction}
         self._closed = False
-        self._lock = threading.Lock()
 
     def store(self, store: m.Store, block_ids: Sequence[Ints]) -> Transfer:
         """`block_ids` has, for each group, the blocks of each chunk on offer."""
-        return self._submit(Transfer(store, block_ids))
+        return self._submit(Transfer(store, block_ids, False, self._callback_lane))
 
     def load(self, retrieve: m.Retrieve, block_ids: Sequence[Ints], whole: bool) -> Transfer:
         """Load the cached prefix; with `whole`, all of the keys or else nothing."""
-        return self._submit(Transfer(retrieve, block_ids, whole))
+        return self._submit(Transfer(retrieve, block_ids, whole, self._callback_lane))
 
     @property
     def healthy(self) -> bool:
-        """Whether the server seems well. Never waits."""
+        """Whether the server seems well. This never waits."""
         return self._link.peek() is not None
 
     def is_overdue(self, transfer: Transfer) -> bool:
-        """Whether an engine should stop waiting for it."""
-        is_late = time.monotonic() >= transfer.started_at + self._timeout_s
-        return is_late or transfer.cut_off or not self.healthy
+        return transfer.abandoned
 
-    @staticmethod
-    def abandon(transfer: Transfer) -> None:
-        """A store is then committed only if its copy had ended before this call.
-
-        A transfer that is `done` touches its blocks no more. Where this process does the writing,
-        an abandoned one is done within a second, whatever the server does.
-        """
-        transfer.abandoned = True
-        transfer.cancel()
+    abandon = staticmethod(Transfer.abandon)
 
     def close(self) -> None:
-        """Finish what is queued, which takes no time if the server is down, and leave."""
+        """Finish what is queued, which takes no time if the server is gone, and leave.
+
+        A callback or a signal handler may call this. If it is interrupted, call it again.
+        """
         if self._link.inherited:
             return
-        with self._lock:
-            self._closed = True
-            # A callback that closes must not wait for its own thread.
-            lanes = {d: x for d, x in self._lanes.items() if x.thread != threading.current_thread()}
-            left = [transfer for direction in lanes for transfer in self._open[direction].copy()]
-        for transfer in left:
-            while not transfer.done() and self.healthy and not transfer.cut_off:
-                futures.wait([transfer], TICK_S)
-        futures.wait([transfer for transfer in left if not transfer.done()], 2 * DMA_GRACE_S)
+        self._closed = True
+        unfinished = [each for d in Direction for each in self._unfinished[d].copy()]
+        self._wait_for(unfinished)
         self._link.close()
-        for lane in self._lanes.values():
+        lanes = [*self._fence_lanes.values(), self._callback_lane]
+        for lane in lanes:
             lane.close()
-        for lane in lanes.values():
-            lane.thread.join(DMA_GRACE_S)
-        if self._fences:
+            lane.join(DMA_GRACE_S)
+        for fences in self._fences.copy().values():
             with contextlib.suppress(Error):  # a driver that has failed has said so already
-                self._fences.close()
+                fences.close()
+
+    def _wait_for(self, transfers: list[Transfer]) -> None:
+        """Wait for as long as the session lasts, and then for a dead server's DMA to land."""
+        wait, clock = self._runtime.wait, self._runtime.clock
+        for transfer in transfers:
+            session = self._link.peek()
+            if session and not transfer.abandoned:
+                wait(Latch.first_of(transfer.finished, session.over), None)
+        deadline = clock() + 2 * DMA_GRACE_S
+        for transfer in transfers:
+            wait(transfer.finished, deadline - clock())
 
     def _submit(self, transfer: Transfer) -> Transfer:
-        direction, open_ = transfer.direction, self._open[transfer.direction]
-        transfer.started_at, transfer.lane = time.monotonic(), self._lanes[direction]
+        unfinished = self._unfinished[transfer.direction]
         try:
-            if self._link.inherited:
-                raise Error(INHERITED)
-            with self._lock:
-                if self._closed:
-                    raise Error(CLOSED)
-                if len(open_) >= MAX_QUEUED:
-                    raise Error(f"{MAX_QUEUED} {direction}s are waiting; let some finish first")
-                transfer.on_done(open_.discard)
-                open_.add(transfer)
-                self._after_compute(transfer)
+            self._check_may_queue(transfer.direction)
+            self._hand_over_after_compute(transfer)
+            # Only now may `close` wait for it: a signal handler that closes has stopped this call.
+            unfinished.add(transfer)
+            transfer.finished.listen(functools.partial(unfinished.discard, transfer))
+            if self._closed:  # meanwhile, so its lane may have gone
+                transfer.refuse(Error(CLOSED))
         except Error as error:
-            transfer.resolve(error)
+            transfer.refuse(error)
         except BaseException:
-            transfer.cancel()  # unless the session has it, nobody would ever end it
+            # The caller never gets the future, and so cannot know when its blocks are free.
+            transfer.abandon()
+            transfer.finished.listen(functools.partial(unfinished.discard, transfer))
             raise
         return transfer
 
-    def _after_compute(self, transfer: Transfer) -> None:
-        """Loads wait too: zeroing that was queued earlier would wipe what they bring."""
-        if not (device := self._tensors.cuda_device()):
+    def _check_may_queue(self, direction: Direction) -> None:
+        if self._link.inherited:
+            raise Error(INHERITED)
+        if self._closed:
+            raise Error(CLOSED)
+        if len(self._unfinished[direction]) >= MAX_QUEUED:
+            raise Error(f"{MAX_QUEUED} {direction}s are waiting; let some finish first")
+
+    def _hand_over_after_compute(self, transfer: Transfer) -> None:
+        """A store needs the KV that is being computed. A load waits too, since zeroing that was
+        queued earlier would wipe what it brings.
+        """
+        device = self._tensors.cuda_device()
+        if not device:
             return self._hand_over(transfer, None)
-        self._fences = self._fences or Events(device)
+        fences = self._fences.get(device) or self._fences.setdefault(device, Fences(device))
         with device.current():
-            fence = self._fences.mark(self._tensors.current_stream())
-        transfer.lane.submit(lambda: fence, functools.partial(self._hand_over, transfer))
+            fence = fences.mark(self._tensors.current_stream())
+        hand_over = functools.partial(self._hand_over, transfer)
+        self._fence_lanes[transfer.direction].submit(lambda: fence, hand_over)
 
-    def _hand_over(self, transfer: Transfer, error: Error | None) -> None:
-        if error:
-            return transfer.resolve(error)
-        self._link.reach(functools.partial(_submit_to, transfer))
-
-
-def _call_back(lane: Lane, callback: Callable[[Future[int]], object], done: Future[int]) -> None:
-    if lane.is_open:
-        lane.flush(lambda _: callback(done))
-    else:
-        callback(done)
+    def _hand_over(self, transfer: Transfer, fence_error: Error | None) -> None:
+        if fence_error:
+            transfer.refuse(fence_error)
+        else:
+            self._link.reach(functools.partial(_submit_to, transfer))
 
 
 def _submit_to(transfer: Transfer, session: Session | Error) -> None:
     if isinstance(session, Error):
-        return transfer.resolve(session)
-    try:
+        transfer.refuse(session)
+    else:
         session.submit(transfer)
-    except Error as error:
-        transfer.resolve(error)

@@ -1,5 +1,11 @@
-"""A thread that begins each job as soon as it can, and ends the jobs in order."""
+"""Lanes, and the one way in which kvshm starts a thread.
 
+A lane is a thread with a queue of jobs. A job has two halves: calling it begins the work, and gives
+a `Wait` that returns when the work has ended. The lane begins every queued job before it waits for
+the oldest, so a copier already has its next plan while one runs. Jobs end in order.
+"""
+
+import _thread
 import collections
 import logging
 import queue
@@ -9,43 +15,72 @@ from collections.abc import Callable
 
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.transport.copy.plan import Wait
+from kvshm.transport.latch import Latch
 
 log = logging.getLogger(__name__)
 
 Job = Callable[[], Wait]  # begins the work
-Then = Callable[[Error | None], object]  # told once, when the work has ended
+Then = Callable[[Error | None], object]  # is called once, with the work's error if it had one
 
 
 class Lane:
+    """Any thread may submit to it, and none blocks in doing so."""
+
     def __init__(self, name: str) -> None:
-        self._jobs = queue.SimpleQueue[tuple[Job, Then] | None]()
+        self._jobs = queue.SimpleQueue[tuple[Job, Then] | None]()  # None closes the lane
+        self._stopped = Latch()
         self.is_open = True
         weakref.finalize(self, self._jobs.put, None).atexit = False  # so no failure leaks a thread
-        self.thread = start_thread(name, _run, self._jobs)
+        self._thread = start_thread(name, _run, self._jobs, self._stopped)
 
     def submit(self, job: Job, then: Then) -> None:
         self._jobs.put((job, then))
 
     def flush(self, then: Then) -> None:
-        """Call `then` after all the jobs so far."""
-        self.submit(lambda: lambda: None, then)
+        """Call `then` on the lane, after all the jobs so far."""
+        self.submit(_begin_nothing, then)
 
     def close(self) -> None:
-        """Its thread ends after the jobs so far. Dropping a lane does the same."""
+        """Let the thread end after the jobs so far. Dropping a lane does the same."""
         self.is_open = False
         self._jobs.put(None)
 
+    def join(self, timeout_s: float) -> None:
+        """Wait for a closed lane's last job, unless the caller is one of its jobs."""
+        if threading.get_ident() != self._thread.ident:
+            self._stopped.wait(timeout_s)
+
 
 def start_thread(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:
+    """Start a daemon thread, or raise an `Error` that names the limit to raise.
+
+    `Thread.start` shares a lock with the new thread, which would never run if Ctrl-C left that lock
+    held. So it is called from a short-lived bare thread, where no signal handler runs.
+    """
     thread = threading.Thread(target=target, args=arguments, name=f"kvshm-{name}", daemon=True)
+    failures: list[str] = []
+    tried = Latch()
+
+    def start() -> None:
+        try:
+            thread.start()
+        except Exception as error:
+            failures.append(str(error))
+        tried.set()
+
     try:
-        thread.start()
+        _thread.start_new_thread(start, ())
     except RuntimeError as error:
-        raise Error(f"no thread for kvshm ({error}); raise ulimit -u or the pids limit") from None
+        failures.append(str(error))
+    else:
+        tried.wait()
+    if failures:
+        raise Error(f"no thread for kvshm ({failures[0]}); raise ulimit -u or the pids limit")
     return thread
 
 
 def begin(job: Job) -> Wait | Error:
+    """Run a job's first half. A failure is returned, so that `end` reports it in its turn."""
     try:
         return job()
     except Exception as error:
@@ -53,6 +88,7 @@ def begin(job: Job) -> Wait | Error:
 
 
 def end(begun: Wait | Error) -> Error | None:
+    """Wait for what `begin` has begun, and return the error of either half."""
     if isinstance(begun, Error):
         return begun
     try:
@@ -61,7 +97,11 @@ def end(begun: Wait | Error) -> Error | None:
         return bare(error)
 
 
-def _run(jobs: queue.SimpleQueue[tuple[Job, Then] | None]) -> None:
+def _begin_nothing() -> Wait:
+    return lambda: None
+
+
+def _run(jobs: queue.SimpleQueue[tuple[Job, Then] | None], stopped: Latch) -> None:
     begun: collections.deque[tuple[Wait | Error, Then]] = collections.deque()
     is_open = True
     while is_open or begun:
@@ -72,10 +112,11 @@ def _run(jobs: queue.SimpleQueue[tuple[Job, Then] | None]) -> None:
             del item  # or an idle lane would keep what its last job refers to
         else:
             is_open = False
+    stopped.set()
 
 
 def _report(begun: Wait | Error, then: Then) -> None:
     try:
         then(end(begun))
-    except Exception:
+    except BaseException:  # even SystemExit must not cost the later jobs their thread
         log.exception("kvshm: the end of a job raised")

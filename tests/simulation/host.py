@@ -1,26 +1,21 @@
 """The product's own control plane, with a seed in place of its sockets, threads and time.
 
 Real here: the server's `Service`, sessions and cache, and the client's `Transfers`, `Link`,
-`Session` and `Connection`. Each message and each copy is one step, which the seed may put off.
+`Session` and `Connection`. They get the stand-ins of this file through their `Runtime`. Each
+message and each copy is one step, which the seed may put off.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
-import os
-import sys
-import threading
-import time
-from types import SimpleNamespace
-from unittest import mock
+import logging
+import math
 
-from kvshm.connector import attach, engine, link, transfers
 from kvshm.server import tasks
 from kvshm.shm_layout import errors
 from kvshm.shm_layout.errors import Error
 from kvshm.transport import lane
-from kvshm.transport.client import connection, session
 from kvshm.transport.client.channel import Absent, Outage
 from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.copy import host_copy
@@ -29,6 +24,8 @@ from kvshm.transport.protocol import messages as m
 from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Direct
 from tests.simulation.server import Server
+
+_SLACK_S = 990.0  # so that a transfer which the seed puts off is not overdue for its size
 
 
 class Host:
@@ -42,34 +39,42 @@ class Host:
         self.eviction_rate = 0.0  # between a lookup and its load
         self.lookup_delays_s = [0.0]
         self.server_copies = rng.random() >= 0.3  # as on cuda_ipc, for engines that allow it
-        self.deadline_s = 1000.0  # of a transfer, before its size counts
         self.links, self.lanes, self.sessions, self.threads = [], [], [], []
+        self.attaching = None  # the link that is taking its turn
         self.seen = collections.Counter()
         self.check_commit = lambda store, rank, chunks, payload: None
         self._numbers, self._faults = itertools.count(1), []
-        self.routes = {**ROUTES, "cuda_ipc": ROUTES["cuda_ipc"]._replace(open_server=self._open)}
+        self.routes = {
+            "cuda_ipc": ROUTES["cuda_ipc"]._replace(
+                open_client=self._open_ipc_client,
+                open_server=self._open_ipc_server,
+                needs_gpu=not self.server_copies,
+            ),
+            "mapped": ROUTES["mapped"]._replace(open_client=self._open_mapped_client),
+        }
         self.eviction_policy = "LRU"
-        self.runtime = Runtime(lambda: self.now, self._sleep)
+        self.runtime = Runtime(
+            clock=lambda: self.now,
+            sleep=self._sleep,
+            wait=self._wait,
+            contact=functools.partial(Client, self),
+            open_lane=lambda name: Thread(self),
+            session_driver=lambda socket: socket.client,
+            link_driver=functools.partial(LinkDriver, self),
+            routes=self.routes,
+            slack_s=_SLACK_S,
+        )
         self.start()
 
     @contextlib.contextmanager
     def installed(self):
-        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep)
-        log = SimpleNamespace(error=lambda *a, **options: self._faults.append((a, options)))
-        patches = [
-            *((module, "time", clock) for module in _clock_readers()),
-            *((module, "log", log) for module in (errors, tasks)),
-            (transfers, "Lane", lambda name: Thread(self)),
-            (engine, "Transfers", Transfers),
-            (engine, "Link", functools.partial(Link, self)),
-            (attach, "attach", self._attach),
-            (attach, "attach_for_lookups", self._attach),
-            (attach, "routes_for", functools.partial(self._routes_for, attach.routes_for)),
-            (connection, "DEADLINE_S", self.deadline_s),
-        ]
+        """Inside the block, a fault that the product catches and logs fails the check."""
+        handler = logging.Handler(logging.ERROR)
+        handler.emit = lambda record: self._faults.append(handler.format(record))
         with contextlib.ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(mock.patch.object(*patch))
+            for module in errors, tasks, lane:
+                module.log.addHandler(handler)
+                stack.callback(module.log.removeHandler, handler)
             yield self
 
     def start(self):
@@ -101,7 +106,7 @@ class Host:
             each.turn(seconds)
         if self.answers:
             self.server.service.tick()
-        for each in self.links:
+        for each in self.links.copy():
             each.watch()
         self.run_chores()
 
@@ -117,55 +122,62 @@ class Host:
 
     def run_chores(self):
         """All that threads do but copies."""
-        while any(thread.has_work and thread.advance(copies=False) for thread in self.threads):
+        while any(each.take_turn_if_woken() for each in self.sessions.copy()) or any(
+            thread.has_work and thread.advance(copies=False) for thread in self.threads
+        ):
             pass
         assert not self._faults, f"the product raised: {self._faults}"
 
     def _sleep(self, seconds):
         self.now += 5 * seconds
 
-    def _routes_for(self, real, transport, tensors):
-        real(transport, tensors)  # which refuses what is impossible
-        return [ROUTES["cuda_ipc"]] * self.server_copies + [ROUTES["mapped"]]
+    def _wait(self, latch, timeout_s):
+        """A caller that waits lets the chores run, but no time passes and no copy moves."""
+        self.run_chores()
+        return latch.is_set()
 
-    def _attach(self, address, timeout_s, register, tensors=None, routes=(None,)):
-        if not self.answers:
-            raise (Outage if self.cache else Absent)("the server is silent or gone")
-        new = Session(self, next(self._numbers), address, timeout_s, tensors)
-        new.register(register, routes[0])
-        return new
+    def _client(self, number):
+        (client,) = (each for each in self.sessions if each.id == number)
+        return client
 
-    def _open(self, register, resources):
-        (client,) = (each for each in self.sessions if each.id == resources.session)
-        return End(client), None
+    def _open_ipc_client(self, resources, register, memory, device):
+        self._client(resources.session).memory = memory
+        resources.call(register)
+
+    def _open_ipc_server(self, register, resources):
+        return End(self._client(resources.session)), None
+
+    def _open_mapped_client(self, resources, register, memory, device):
+        self._open_ipc_client(resources, register, memory, device)
+        return End(self._client(resources.session))
 
 
-class Transfers(transfers.Transfers):
-    def close(self):
-        self._link.close()
+class LinkDriver:
+    """It stands in for a link's thread, which gets its turns only as time passes."""
 
-
-class Link(link.Link):
-    def __init__(self, host, attach, heartbeat_interval_s, is_worker):
-        super().__init__(attach, heartbeat_interval_s)
-        self.host = host
+    def __init__(self, host, name):
+        self.host, self._is_woken = host, False
+        is_worker = name == "link"
         self.lanes = {direction: Lane(self, direction) for direction in Direction if is_worker}
-        host.links.append(self)
         host.lanes += self.lanes.values()
 
-    def connect_in_background(self, wait_s):
-        if isinstance(outcome := self._attempt(), Session):
-            outcome.link = self
-        self._answer(None, outcome)
+    def start(self, turn):
+        self._turn = turn
+        self.host.links.append(self)
+        self._take_turn()
+
+    def wake(self):
+        self._is_woken = True
 
     def watch(self):
-        is_down = isinstance(self._latest, Error) or self._latest.ended
-        if is_down and (self._waiters or self.host.rng.random() < 0.5):
-            self.connect_in_background(0)
+        if self._is_woken or (self._pause_s < math.inf and self.host.rng.random() < 0.5):
+            self._take_turn()
 
-    def close(self):
-        self.host.links.remove(self)
-        super().close()
+    def _take_turn(self):
+        self._is_woken, self.host.attaching = False, self
+        self._pause_s = self._turn()
+        if self._pause_s is None:
+            self.host.links.remove(self)
 
 
 class Lane:
@@ -179,91 +191,124 @@ class Lane:
     def session(self):
         """That of a transfer under way, if there is one."""
         own = (each for each in self.link.host.sessions if each.link is self.link)
-        return next((each for each in own if each.connection.in_flight[self.direction]), None)
+        return next((each for each in own if each.has_in_flight(self.direction)), None)
 
 
-class Session(session.Session):
-    """It is its own socket too."""
+class Client:
+    """It stands in for all that one real `Session` runs on: its contact and its driver."""
 
-    def __init__(self, host, number, address, timeout_s, tensors):
-        self.host, self.server, self.link, self.tensors = host, host.server, None, tensors
-        self.id, self.epoch, self._key, self._channel = number, host.server.epoch, host.server, self
+    def __init__(self, host, address):
+        if not host.answers:
+            raise (Outage if host.cache else Absent)("the server is silent or gone")
+        self.host, self.server, self.link = host, host.server, host.attaching
+        self.id = self.session = next(host._numbers)
+        self.epoch = host.server.epoch
         self.welcome = m.Welcome(host.chunk_tokens, m.RELEASE, 0.0, 8 * host.l1_bytes)
-        self.connection = connection.Connection(address, self.epoch, self.welcome, timeout_s)
-        self.over, self._left, self._lock = threading.Event(), threading.Event(), threading.RLock()
-        self._pid = os.getpid()
-        self._requests, self._replies, self._arrived = (collections.deque() for _ in range(3))
+        self.memory = None
+        self._socket, self._is_woken = None, False
         host.sessions.append(self)
 
-    def register(self, register, route):
-        if route:
-            sizes = self.tensors.memory.block_bytes
-            register = m.Register(register.label, register.engine, route.name, register.rank, sizes)
-            self.route, self.route_end, self.connection.copier = route, End(self), route.copier
-            self._lanes = {d: Thread(self.host) for d in Direction if not route.open_server}
-        self.server.handle(self.id, register, 0, None)
-        self.host.run_chores()
+    # As a contact
+
+    def open_channel(self):
+        """The first is the session's own, and any other is a scheduler's."""
+        if self._socket:
+            return LookupSocket(self)
+        self._socket = SessionSocket(self)
+        return self._socket
+
+    def is_server_alive(self):
+        return self.host.server is self.server
+
+    def close(self):
+        self.host.sessions.remove(self)
+
+    # As a driver
+
+    def start(self, session):
+        self._session = session
+
+    def wake(self):
+        self._is_woken = True
+
+    # For the host
+
+    def has_in_flight(self, direction):
+        return bool(self._session._connection.in_flight[direction])
 
     def check_server(self):
         """As its thread does every tenth of a second, in the time that is about to pass."""
-        if not self.ended:
-            self.connection.used = True
-            self.connection.on_tick(0)
-            self._pump()
+        if not self._session.ended and self.is_server_alive():
+            self._session.note_use()
+            self._turn(0)
 
     def turn(self, elapsed_s):
-        if self.server.answers and self.connection.state is connection.State.STALLED:
+        if self.server.answers and not self._session.is_up:
             self.check_server()
         self._turn(elapsed_s)
-        if self.connection.state is connection.State.DOWN:
-            self.host.sessions.remove(self)
-            self._lanes = {}
 
-    def leave(self, reason):
-        self.end(reason)
-
-    def open_channel(self):
-        return Channel(self)
+    def take_turn_if_woken(self):
+        was_woken = self._is_woken
+        if was_woken:
+            self._turn(None)
+        return was_woken
 
     @property
     def has_work(self):
-        return bool(self._replies or (self._requests and self.server.answers))
+        socket = self._socket
+        is_busy = self._is_woken or socket.replies or (socket.requests and self.server.answers)
+        return bool(is_busy) and self in self.host.sessions
 
     def advance(self):
-        """One message arrives, at either end."""
-        if (
-            self._requests
-            and self.server.answers
-            and not (self._replies and self.host.rng.random() < 0.5)
-        ):
-            self.server.handle(self.id, *self._requests.popleft(), self._replies.append)
+        """The session takes what its callers have posted, or one message arrives at either end."""
+        if self.take_turn_if_woken():
+            return True
+        socket = self._socket
+        may_deliver = socket.requests and self.server.answers
+        if may_deliver and not (socket.replies and self.host.rng.random() < 0.5):
+            self.server.handle(self.id, *socket.requests.popleft(), socket.replies.append)
         else:
-            self._arrived.append(self._replies.popleft())
-            self._turn(0)
+            socket.arrived.append(socket.replies.popleft())
+            self._turn(None)
         return True
 
-    def send_together(self, requests):
-        for body, request_id in requests:
-            if not isinstance(body, m.Heartbeat):
-                self._requests.append((body, request_id))
-            elif self.server.answers:  # at once, or the seed's delays would pass for a stall
-                self.server.handle(self.id, body, request_id, self._arrived.append)
+    def _turn(self, elapsed_s):
+        self._is_woken = False
+        if self in self.host.sessions:
+            self._session.turn(elapsed_s)
 
-    def has_reply(self):
-        return bool(self._arrived)
+
+class SessionSocket:
+    """Messages wait here, in both directions, until the seed lets them travel."""
+
+    def __init__(self, client):
+        self.client = client
+        self.requests, self.replies, self.arrived = (collections.deque() for _ in range(3))
+
+    def send_together(self, requests):
+        client = self.client
+        for body, request_id in requests:
+            if not isinstance(body, m.Heartbeat | m.Register):
+                self.requests.append((body, request_id))
+            elif client.server.answers:  # at once, or the seed's delays would pass for a stall
+                client.server.handle(client.id, body, request_id, self._arrive)
 
     def receive_together(self):
-        return [self._arrived.popleft() for _ in range(len(self._arrived))]
+        return [self.arrived.popleft() for _ in range(len(self.arrived))]
 
-    def _rouse_if(self, reason):
+    def close(self):
         pass
 
+    def _arrive(self, reply):
+        self.arrived.append(reply)
+        self.client.wake()
 
-class Channel:
+
+class LookupSocket:
     """A lookup is answered as of when it was sent, so a late answer may be out of date."""
 
-    def __init__(self, session):
-        self._session, self._host = session, session.host
+    def __init__(self, client):
+        self._client, self._host = client, client.host
         self._replies = collections.deque()
         self._ids = itertools.count(1)
 
@@ -271,9 +316,9 @@ class Channel:
         host, number = self._host, next(self._ids)
         due = host.now + host.rng.choice(host.lookup_delays_s)
         host.seen["repeated lookups"] += getattr(request, "repeated", 0)
-        if self._session.server is host.server:
-            self._session.server.handle(
-                self._session.id, request, number, lambda reply: self._replies.append((due, reply))
+        if self._client.server is host.server:
+            self._client.server.handle(
+                self._client.id, request, number, lambda reply: self._replies.append((due, reply))
             )
         return number
 
@@ -287,14 +332,11 @@ class Channel:
 
 
 class End:
-    instant_bytes = 0
+    """A route's end that plans a copy for real, and leaves running it to the seed."""
 
     def __init__(self, client):
         copiers = dict.fromkeys(Direction, lambda plan: plan)
-        self._client, self._direct = (
-            client,
-            Direct(client.tensors.memory, client.server.pool, copiers),
-        )
+        self._client, self._direct = client, Direct(client.memory, client.server.pool, copiers)
 
     def begin(self, direction, *arguments):
         return Copy(self._client.link.lanes[direction], self._direct.begin(direction, *arguments))
@@ -312,18 +354,26 @@ class Copy:
         host_copy.submit(self._plan)()
 
 
-class Thread(lane.Lane):
-    """A client's, or one server's. A stalled server's copies run once it resumes, however late."""
-
-    is_open = True
+class Thread:
+    """It stands in for a lane. A stalled server's copies run once it resumes, however late."""
 
     def __init__(self, host, server=None):
         self._host, self._server, self._begun = host, server, collections.deque()
+        self.is_open = True
 
     def submit(self, job, then):
         if not self._begun:
             self._host.threads.append(self)
         self._begun.append((lane.begin(job), then))
+
+    def flush(self, then):
+        self.submit(lambda: lambda: None, then)
+
+    def close(self):
+        self.is_open = False
+
+    def join(self, timeout_s):
+        pass
 
     @property
     def has_work(self):
@@ -338,12 +388,3 @@ class Thread(lane.Lane):
             self._host.threads.remove(self)
         then(lane.end(begun))
         return True
-
-
-def _clock_readers():
-    import kvshm.connector.vllm.connector  # noqa: F401
-
-    ours = (
-        each for name, each in sys.modules.copy().items() if name.startswith("kvshm.connector.")
-    )
-    return [each for each in ours if getattr(each, "time", None) is time]

@@ -12,8 +12,8 @@ from kvshm.transport.client.connection import (
     STALL_S,
     Connection,
     State,
-    Transfer,
 )
+from kvshm.transport.client.transfer import Transfer
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address
@@ -27,7 +27,7 @@ RESERVED, FOUND = m.Reserved(5, [[0]], b"", 0), m.Found(6, 1, b"")
 class Rig(Connection):
     def __init__(self, copier=CopyingSide.CLIENT, pool_bytes=1 << 40):
         super().__init__(Address("host", 1), EPOCH, m.Welcome(16, "", 0, pool_bytes), 300)
-        self.copier = copier
+        self.use_route(copier)
 
     def store(self, chunks=1):
         request = m.Store(NAMESPACE, bytes(16 * chunks), [list(range(chunks))], 16 * chunks)
@@ -41,8 +41,7 @@ class Rig(Connection):
 
     def sent(self):
         """The kinds of what has gone out since the last call. `answer` takes them by position."""
-        self._last = list(self.to_send)
-        self.to_send.clear()
+        self._last = self.take_requests()
         return [type(body) for body, _ in self._last]
 
     def answer(self, position, body):
@@ -149,7 +148,7 @@ def test_a_store_given_up_during_its_copy_is_released():
     store = rig.store()
     rig.sent()
     rig.answer(0, RESERVED)
-    store.abandoned = True
+    store.abandon()
     rig.pass_time(0.1)
     assert not store.done()
     rig.copy()
@@ -161,7 +160,7 @@ def test_a_load_given_up_before_its_grant_ends_within_a_second(copier):
     rig = Rig(copier)
     load = rig.load()
     rig.sent()
-    load.abandoned = True
+    load.abandon()
     for _ in range(9):
         rig.pass_time(0.1)
     assert isinstance(load.exception(0), Error)
@@ -179,7 +178,7 @@ def test_a_transfer_is_overdue_by_its_size(chunks):
     )
     assert rig.state is State.UP
     rig.pass_time(0.02)
-    assert "overdue" in str(load.exception(0)) and load.cut_off and rig.state is State.DOWN
+    assert "overdue" in str(load.exception(0)) and rig.state is State.DOWN
 
 
 @pytest.mark.parametrize("ending", ["farewell", "death"])
@@ -203,7 +202,7 @@ def test_blocks_that_the_server_may_write_are_kept_until_it_cannot(ending):
 
 def test_silence_stalls_it_so_that_nothing_more_is_put_at_risk_and_then_ends_it():
     rig = Rig(CopyingSide.SERVER)
-    rig.heartbeat_interval_s = 0
+    rig.start_heartbeats(0)
     rig.pass_time(0)
     rig.pass_time(STALL_S)
     rig.load()

@@ -1,4 +1,8 @@
-"""The client's end of the control channel: finding the server, and a socket to it."""
+"""The client's end of the control channel: finding the server, and sockets to it.
+
+`greet` finds a server and learns which run of it this is. A `Contact` then proves that this process
+may use that run, and opens `Channel`s, which carry the requests and the replies.
+"""
 
 import contextlib
 import functools
@@ -10,6 +14,7 @@ from typing import TypeVar
 import zmq
 
 from kvshm.shm_layout.errors import Error
+from kvshm.shm_layout.key import SERVER, Key
 from kvshm.transport.protocol import wire
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.messages import Answer, Body, Hello, Refusal, Reply, Welcome
@@ -35,7 +40,11 @@ class Refused(Error):
 
 
 class Channel:
-    """For one thread at a time."""
+    """A ZMQ socket to the server, for one thread at a time. Sending never blocks.
+
+    A caller that matches replies itself uses `send` and `receive`. A session chooses its own
+    request ids, and uses the two methods that put several messages in one frame.
+    """
 
     def __init__(self, address: Address, epoch: int = 0, secret: bytes = b"", session: int = 0):
         self._credentials = epoch, secret, session
@@ -48,15 +57,17 @@ class Channel:
         self._socket.connect(address.url)
 
     def fileno(self) -> int:
-        """It tells only of replies that have come since the socket was last used."""
+        """This becomes readable only for replies that come after the socket's last use."""
         return self._socket.fileno()
 
     def send(self, body: Body) -> int:
-        self.send_together([(body, request_id := next(self._ids))])
+        """Send one request, and return the id that its reply will have."""
+        request_id = next(self._ids)
+        self.send_together([(body, request_id)])
         return request_id
 
     def receive(self, timeout_s: float = 0) -> Reply | None:
-        """A reply to `send`, which always comes alone."""
+        """Return the next reply to `send`, or None if none comes in time."""
         if not timeout_s:
             return next(iter(self.receive_together()), None)
         if timeout_s != self._timeout_s:
@@ -74,14 +85,45 @@ class Channel:
         except zmq.Again:
             raise Error("the server is not reading its requests; check that it runs") from None
 
-    def has_reply(self) -> bool:
-        return has_frame(self._socket)
-
     def receive_together(self) -> list[Reply]:
-        return wire.decode_replies(self._socket.recv(_NOBLOCK)) if self.has_reply() else []
+        """Return the replies of the next frame, if one has come. This never waits."""
+        return wire.decode_replies(self._socket.recv(_NOBLOCK)) if has_frame(self._socket) else []
 
     def close(self) -> None:
         self._socket.close()
+
+
+class Contact:
+    """A session's standing with one run of the server.
+
+    It reads the server's secret from the key segment, and takes a kernel lock there. The server
+    counts the session as alive for as long as that lock is held, which is until `close`.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self._listener, self.epoch, self.welcome = greet(address)
+        self._key, self._is_open = Key.open(self.epoch), True
+        try:
+            self.session = self._key.hold()
+        except BaseException:
+            self._key.close()
+            raise
+
+    def open_channel(self) -> Channel:
+        return Channel(self._listener, self.epoch, self._key.secret, self.session)
+
+    def is_server_alive(self) -> bool:
+        """Any thread may ask. The answer means nothing once `close` has begun."""
+        try:
+            return self._key.is_alive(SERVER)
+        except (OSError, ValueError):
+            if self._is_open:
+                raise
+            return False
+
+    def close(self) -> None:
+        self._is_open = False
+        self._key.close()
 
 
 def has_frame(socket: "zmq.Socket[bytes]") -> bool:
@@ -89,10 +131,10 @@ def has_frame(socket: "zmq.Socket[bytes]") -> bool:
 
 
 def greet(address: Address) -> tuple[Address, int, Welcome]:
-    """The server's numeric address, its epoch and its greeting."""
+    """Find the server, and return its numeric address, its epoch and its greeting."""
     listener = _find_listener(address)
     with contextlib.closing(Channel(listener)) as channel:
-        # Asked again and again: a server that exits takes a greeting with it.
+        # It is sent again and again, since a server that exits takes the request with it.
         for _ in range(_HELLOS):
             channel.send(Hello())
             if reply := channel.receive(HELLO_TIMEOUT_S / _HELLOS):
@@ -101,6 +143,7 @@ def greet(address: Address) -> tuple[Address, int, Welcome]:
 
 
 def expect(answer: Answer, expected: type[A]) -> A:
+    """Return the answer if it is of the expected kind, and raise otherwise."""
     if isinstance(answer, expected):
         return answer
     if isinstance(answer, Refusal):
@@ -121,7 +164,7 @@ def absence(what: str, address: Address) -> Absent:
 
 
 def _find_listener(address: Address) -> Address:
-    """ZMQ would wait in silence where a plain connection is refused at once."""
+    """Knock with a plain socket, which is refused at once where ZMQ would wait in silence."""
     _check_descriptors()
     for candidate in address.resolve():
         try:
@@ -148,7 +191,7 @@ def _mute(address: Address) -> Outage:
 
 
 def _check_descriptors() -> None:
-    """Ahead of ZMQ, which aborts the process or falls silent when it cannot have one."""
+    """Raise if descriptors are short. ZMQ would abort the process or fall silent instead."""
     with contextlib.ExitStack() as stack:
         try:
             for _ in range(_SPARE_DESCRIPTORS):
@@ -161,7 +204,7 @@ def _check_descriptors() -> None:
 
 @functools.cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """One per process: a forked child cannot use its parent's."""
+    """Each process has its own, since a forked child cannot use its parent's."""
     context = zmq.Context()
     context.max_sockets = context.get(zmq.SOCKET_LIMIT)  # the default would cap the clients
     return context

@@ -1,29 +1,35 @@
-"""The client's side of the protocol. No I/O: events come in, and what to send or copy goes out.
+"""The client's side of the protocol, as a state machine with no I/O and no clock of its own.
 
-    connection:  UP <-> STALLED        transfer:  QUEUED -> ASKED -> COPYING -> CLOSING -> DONE
-                  |        |
-                  +-> DRAINING -> DOWN
+Its session tells it what the client wants and what has happened. It answers by filling two queues:
+the requests to send, and the transfers to copy.
 
-A transfer skips COPYING where only the server copies, and CLOSING where it has no lease to end or
-need not hear that it has ended. There is one way to recover from anything uncertain: `end`. The
-connection then drains, and is DOWN once no copy and no view needs its leases, and the server can
-write its blocks no more.
+    UP <-> STALLED        A silent server stalls the connection, and any reply revives it.
+     |        |
+     +-> DRAINING -> DOWN
+
+A transfer waits in a queue until the window has room. Then the server is asked for a lease, the
+bytes are copied, and the lease is ended: by a commit for a good store, and otherwise by a release.
+Where only the server copies, its answer comes after the copy, so the transfer skips COPYING. It
+skips CLOSING if it has no lease to end, or need not hear that the lease has ended.
+
+There is one way to recover from anything uncertain, which is `end`. The connection then drains. It
+is DOWN once no copy and no borrow needs its leases, and the server can write its blocks no more.
 """
 
 import collections
-import contextlib
 import enum
 import itertools
 import logging
 import math
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple
 
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.transport.client.channel import A, absence, expect, silence
-from kvshm.transport.copy.plan import Direction, Ints
+from kvshm.transport.client.future import LockFreeFuture
+from kvshm.transport.client.transfer import Headless, Transfer
+from kvshm.transport.client.transfer import Phase as Phase
+from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW, CopyingSide
@@ -31,223 +37,276 @@ from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW, CopyingSide
 log = logging.getLogger(__name__)
 
 STALL_S = 0.4  # of silence, after which an engine waits for nothing
-SILENCE_S = 3.0  # after which the connection ends
-DEADLINE_S, SLOWEST_BYTES_PER_S = 10.0, 50e6  # a transfer has the one, and its size at the other
-SLOWEST_CHUNKS_PER_S = 10_000  # the index takes time too, however small they are
+SILENCE_S = 3.0  # of silence, after which the connection ends
+
+# A transfer is allowed a fixed time, and more for its bytes and for its chunks.
+DEADLINE_S = 10.0
+SLOWEST_BYTES_PER_S = 50e6
+SLOWEST_CHUNKS_PER_S = 10_000
+
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
-_GATHER_BYTES = 256 << 20  # over the next copy's size: how many requests may wait for its end
-_ABANDONED_S = 0.5
+_GATHER_BYTES = 256 << 20  # divided by a copy's size: how many requests may wait for its end
+_ABANDONED_S = 0.5  # that a ring is given to finish an abandoned transfer
 _FAREWELL_INTERVAL_S = 0.5
-_UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids
+_UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids; other requests count on from here
 
 State = enum.Enum("State", "UP STALLED DRAINING DOWN")
-Phase = enum.Enum("Phase", "QUEUED ASKED COPYING CLOSING DONE")
 
 
-class Headless(Error):
-    """A store wrote nothing, as the server lacks the chunks before those that it offered."""
+class Borrow:
+    """A caller's direct use of a session's memory, such as a view of L1.
 
-
-class Transfer(Future[int]):
-    """Resolves to a number of tokens. Until then its blocks belong to kvshm."""
-
-    grant: m.Reserved | m.Found
-    outcome: int | Error = 0
-    phase = Phase.QUEUED
-    due = math.inf  # on the connection's clock
-    abandoned = False
-    cut_off = False  # its connection has ended
-
-    def __init__(
-        self, request: m.Store | m.Retrieve, block_ids: Sequence[Ints], whole: bool = False
-    ) -> None:
-        super().__init__()
-        self.request, self.block_ids, self.whole = request, block_ids, whole
-        self.direction = Direction.STORE if isinstance(request, m.Store) else Direction.LOAD
-        groups = zip(request.namespace.groups, block_ids, strict=False)
-        self.size_bytes = sum(len(ids) * sum(group.block_bytes) for group, ids in groups)
-
-    def start(self) -> bool:
-        """False if it was cancelled."""
-        was_queued, self.phase = self.phase is Phase.QUEUED, Phase.ASKED
-        return was_queued and self.set_running_or_notify_cancel()
-
-    def resolve(self, outcome: int | Error) -> None:
-        self.start()
-        self.phase = Phase.DONE
-        with contextlib.suppress(InvalidStateError):  # cancelled
-            if isinstance(outcome, Error):
-                self.set_exception(bare(outcome))
-            else:
-                self.set_result(outcome)
+    The connection does not go down while one lasts. It holds only a weak reference, so a borrow
+    also ends when the caller drops it, as happens if an interrupt cuts its clean-up short.
+    """
 
 
 class _Call(NamedTuple):
-    future: Future[Any]
+    """A request that is not a transfer's, and waits for its answer."""
+
+    future: LockFreeFuture[Any]
     expected: type[Any]
     timeout_s: float
-    due: float
+    deadline: float
+    borrow: Borrow | None
 
 
 class Connection:
-    def __init__(self, address: Address, epoch: int, welcome: m.Welcome, timeout_s: float) -> None:
-        self.address, self.epoch, self.welcome, self.timeout_s = address, epoch, welcome, timeout_s
+    """Others may read its public fields, and change them only through its methods."""
+
+    def __init__(
+        self,
+        address: Address,
+        epoch: int,
+        welcome: m.Welcome,
+        timeout_s: float,
+        slack_s: float = 0.0,
+    ) -> None:
+        self._address, self._epoch, self._welcome = address, epoch, welcome
+        self._timeout_s, self._slack_s = timeout_s, slack_s
         self.state = State.UP
         self.ended: Error | None = None
-        self.copier = CopyingSide.CLIENT
-        self.heartbeat_interval_s: float | None = None  # once it has registered
-        self.used = False  # since the last tick
-        self.views: weakref.WeakSet[object] = weakref.WeakSet()
-        self.to_send: list[tuple[m.Body, int]] = []
+        self._copier = CopyingSide.CLIENT
+
+        # Work for the session.
+        self._to_send: list[tuple[m.Body, int]] = []
         self.to_copy: collections.deque[Transfer] = collections.deque()
-        self.in_flight: dict[Direction, list[Transfer]] = {d: [] for d in Direction}
+
+        # A transfer is queued, and then in flight until it resolves. Of those in flight, the window
+        # has the ones that will hold space when the server reads the next request, with their size.
         self._queued = {d: collections.deque[Transfer]() for d in Direction}
-        # Those that hold space by the time that the server reads the next request, and how much.
-        self._ahead: dict[Direction, dict[Transfer, int]] = {d: {} for d in Direction}
-        self._pending: dict[int, Transfer | _Call] = {}
+        self.in_flight: dict[Direction, list[Transfer]] = {d: [] for d in Direction}
+        self._window: dict[Direction, dict[Transfer, int]] = {d: {} for d in Direction}
+        self._pending: dict[int, Transfer | _Call] = {}  # who waits for the answer, by request id
+        self._borrows: dict[weakref.ref[Borrow], int] = {}  # the lease of each, or 0
         self._ids = itertools.count(_FAREWELL + 1)
-        self._now = self._heartbeat_at = self._farewell_at = self._patient_until = 0.0
+
+        # Times are on the connection's own clock, which only ticks move.
+        self._now = 0.0
+        self._heartbeat_interval_s: float | None = None  # until it has registered
+        self._last_heartbeat_at = 0.0
+        self._was_used = False  # since the last heartbeat
         self._silent_since = math.inf  # when the oldest unanswered heartbeat went out
+        self._next_farewell_at = 0.0
+        self._patient_until = 0.0  # how long `leave` stays for the answer to its farewell
         self._released_at = math.inf  # from when the server touches this client's memory no more
 
     # What the client wants
 
-    def ask(self, body: m.Body, expected: type[A], timeout_s: float, future: Future[A]) -> None:
-        self._send(body, _Call(future, expected, timeout_s, self._now + timeout_s))
+    def use_route(self, copier: CopyingSide) -> None:
+        self._copier = copier
 
-    def release(self, lease: int) -> None:
-        self.to_send.append((m.Release(lease, used=True), _UNANSWERED))
+    def start_heartbeats(self, interval_s: float) -> None:
+        """One goes out at every tick while the connection is in use, and else at this interval."""
+        self._heartbeat_interval_s = interval_s
+
+    def note_use(self) -> None:
+        """This needs no lock: a note that is lost only puts off a heartbeat."""
+        self._was_used = True
+
+    def ask(
+        self,
+        body: m.Body,
+        expected: type[A],
+        timeout_s: float,
+        future: LockFreeFuture[A],
+        borrow: Borrow | None = None,
+    ) -> None:
+        if self.ended:
+            return future.refuse(self.ended)
+        self._was_used = True
+        self._send(body, _Call(future, expected, timeout_s, self._now + timeout_s, borrow))
 
     def submit(self, transfer: Transfer) -> None:
+        if self.ended:
+            return transfer.refuse(self.ended)
         self._queued[transfer.direction].append(transfer)
         self._fill_window(transfer.direction)
 
-    def end(self, reason: Error, patience_s: float = 0) -> None:
-        """With patience, it stays that long for the server to let go of this client's memory."""
+    def begin_borrow(self, borrow: Borrow) -> None:
+        self._borrows[weakref.ref(borrow)] = 0
+
+    def end_borrow(self, borrow: Borrow) -> None:
+        self._forget_borrow(weakref.ref(borrow))
+
+    def end(self, reason: Error) -> None:
         if not self.ended:
-            reason, until = bare(reason), self._now + patience_s
-            self.ended, self.state, self._patient_until = reason, State.DRAINING, until
+            self.ended, self.state = bare(reason), State.DRAINING
+
+    def leave(self, reason: Error) -> None:
+        """End, and give a server that is answering some time to let go of this client's memory."""
+        if self.state is State.UP:
+            self._patient_until = self._now + SILENCE_S
+        self.end(reason)
+
+    # What the session asks
+
+    def take_requests(self) -> list[tuple[m.Body, int]]:
+        """Hand over what there is to send, with the id of each request."""
+        requests, self._to_send = self._to_send, []
+        return requests
+
+    def has_backlog(self, direction: Direction) -> bool:
+        """Whether transfers are waiting for room in the window."""
+        return bool(self._queued[direction])
 
     @property
     def awaits_farewell(self) -> bool:
+        """Whether `leave` still waits for the server to say that it has let go."""
         return self._now < self._patient_until and self._released_at == math.inf
 
     def may_gather(self, direction: Direction) -> bool:
-        """Whether what there is to send can wait for the end of a small copy that is under way."""
-        gathered, ahead = len(self.to_send), self._ahead[direction]
+        """Whether what there is to send can wait for the end of a small copy that is under way.
+
+        Requests that wait share a frame, and a frame costs far more than a request in it.
+        """
+        gathered, window = len(self._to_send), self._window[direction]
         # Each copy adds a commit and a new request, so half of the window is left to run meanwhile.
-        if self.ended or self.copier is not CopyingSide.CLIENT or gathered >= len(ahead):
+        if self.ended or self._copier is not CopyingSide.CLIENT or gathered >= len(window):
             return False
-        following = next(iter(ahead))
+        following = next(iter(window))
         return following.phase is Phase.COPYING and gathered * following.size_bytes < _GATHER_BYTES
+
+    def server_gone(self) -> Error:
+        return absence(f"the server at {self._address.url} has exited", self._address)
 
     # What happens
 
     def on_reply(self, reply: m.Reply) -> None:
-        if reply.epoch != self.epoch:
-            return self.end(self.gone())
+        if reply.epoch != self._epoch:
+            return self.end(self.server_gone())
         self._silent_since = math.inf
         if self.state is State.STALLED:
             self.state = State.UP
             for direction in Direction:
                 self._fill_window(direction)
-        answer = reply.body
-        if isinstance(asker := self._pending.pop(reply.id, None), Transfer):
-            if answer == m.Refusal(m.NO_SESSION):  # as a heartbeat would soon find
-                self.end(Error(m.NO_SESSION))
-            self._on_answer(asker, answer)
+        answer, asker = reply.body, self._pending.pop(reply.id, None)
+        if isinstance(asker, Transfer):
+            self._on_transfer_answer(asker, answer)
         elif asker:
-            try:
-                asker.future.set_result(expect(answer, asker.expected))
-            except Error as error:
-                asker.future.set_exception(bare(error))
+            self._on_call_answer(asker, answer)
         elif reply.id == _FAREWELL and isinstance(answer, m.Done):
             self._released_at = self._now
-        elif reply.id < _FAREWELL and isinstance(answer, m.Refusal):
+        elif reply.id in (_UNANSWERED, _HEARTBEAT) and isinstance(answer, m.Refusal):
             self.end(Error(answer.reason))
 
     def on_copied(self, transfer: Transfer, error: Error | None) -> None:
-        """The copy has ended, on whichever side."""
+        """A transfer's copy has ended, on whichever side, so its lease can be ended."""
         lease, is_store = transfer.grant.lease, transfer.direction is Direction.STORE
-        if is_store and not error:
-            error = _given_up() if transfer.abandoned else self.ended
-        if not error and not is_store and self.copier is CopyingSide.CLIENT:
-            self.release(lease)
+        if is_store and not error:  # its blocks may have changed under the copy
+            error = self.ended or (_abandoned() if transfer.abandoned else None)
+        if not error and not is_store and self._copier is CopyingSide.CLIENT:
+            self._release_after_reading(lease)  # the bytes are in place, whatever the server says
             return self._finish(transfer, transfer.outcome)
         transfer.phase, transfer.outcome = Phase.CLOSING, error or transfer.outcome
-        if self.copier is not CopyingSide.BOTH:  # else the server's part may still be running
-            self._ahead[transfer.direction].pop(transfer, None)
-        self._send(
-            m.Commit(lease) if is_store and not error else m.Release(lease, not error), transfer
-        )
+        if self._copier is not CopyingSide.BOTH:  # else the server's part may still be running
+            self._window[transfer.direction].pop(transfer, None)
+        if is_store and not error:
+            self._send(m.Commit(lease), transfer)
+        else:
+            self._send(m.Release(lease, used=not error), transfer)
         self._fill_window(transfer.direction)
 
     def on_death(self) -> None:
-        self.end(self.gone())
+        """The server's process has gone. DMA that it had queued may land for a little longer."""
+        self.end(self.server_gone())
         self._released_at = min(self._released_at, self._now + DMA_GRACE_S)
 
     def on_tick(self, elapsed_s: float) -> None:
         self._now += elapsed_s
+        for dropped in [borrow for borrow in self._borrows if borrow() is None]:
+            self._forget_borrow(dropped)
         if self.ended:
             return
-        calls = [each for each in self._pending.values() if isinstance(each, _Call)]
-        if late := [call.timeout_s for call in calls if self._now >= call.due]:
-            self.end(silence(self.address, late[0]))
-        for flying in self.in_flight.values():
-            self._check_deadlines(flying)
-        if self.heartbeat_interval_s is not None:
-            self._check_server(self.heartbeat_interval_s)
+        for asker in self._pending.values():
+            if isinstance(asker, _Call) and self._now >= asker.deadline:
+                self.end(silence(self._address, asker.timeout_s))
+        for in_flight in self.in_flight.values():
+            self._check_deadlines(in_flight)
+        if self._heartbeat_interval_s is not None:
+            self._check_server(self._heartbeat_interval_s)
 
     def drain(self) -> None:
-        """Call after any events, once it has ended."""
+        """Fail all that can safely be failed. Once it has ended, call this after any events."""
         assert self.ended
         for request_id, asker in list(self._pending.items()):
             if isinstance(asker, _Call):
                 del self._pending[request_id]
-                asker.future.set_exception(bare(self.ended))
+                asker.future.refuse(self.ended)
         for direction in Direction:
             for transfer in self.in_flight[direction].copy():
-                transfer.cut_off = True
-                if transfer.phase is not Phase.DONE and not self._is_at_risk(transfer):
-                    known = isinstance(transfer.outcome, Error)
-                    self._finish(transfer, transfer.outcome if known else self.ended)
+                if transfer.phase is Phase.DONE:
+                    continue
+                if self._is_at_risk(transfer):
+                    transfer.abandon()  # so that an engine stops waiting for it
+                elif isinstance(transfer.outcome, Error):
+                    self._finish(transfer, transfer.outcome)
+                else:
+                    self._finish(transfer, self.ended)
             while self._queued[direction]:
-                self._queued[direction].popleft().resolve(self.ended)
-        if not (any(self.in_flight.values()) or self.views or self.awaits_farewell):
+                self._queued[direction].popleft().refuse(self.ended)
+        if not (any(self.in_flight.values()) or self._borrows or self.awaits_farewell):
             self.state = State.DOWN
-        elif self._released_at == math.inf and self._now >= self._farewell_at:
-            self._farewell_at = self._now + _FAREWELL_INTERVAL_S
-            self.to_send.append((m.Unregister(), _FAREWELL))
+        elif self._released_at == math.inf and self._now >= self._next_farewell_at:
+            self._next_farewell_at = self._now + _FAREWELL_INTERVAL_S
+            self._to_send.append((m.Unregister(), _FAREWELL))
 
     # A transfer's way
 
     def _fill_window(self, direction: Direction) -> None:
-        queued, flying = self._queued[direction], self.in_flight[direction]
-        ahead, most_bytes = self._ahead[direction], _WINDOW_SHARE * self.welcome.pool_bytes
-        while queued and len(ahead) < WINDOW and len(flying) < 2 * WINDOW:
-            is_large = ahead and sum(ahead.values(), queued[0].size_bytes) > most_bytes
-            if is_large or self.state is not State.UP:
-                return
-            flying.append(transfer := queued[0])  # first: an interrupt must not lose it
-            queued.popleft()
-            if not transfer.start():
-                flying.pop()
-                continue
-            ahead[transfer] = transfer.size_bytes
-            if self.copier is CopyingSide.CLIENT:
-                self._send(transfer.request, transfer)
-            else:
-                blocks = transfer.block_ids if self.copier is CopyingSide.SERVER else ()
-                copy = m.Copy(transfer.request, [ids.tobytes() for ids in blocks], transfer.whole)
-                self._send(copy, transfer)
+        """Ask the server for as many of the queued transfers as may hold space at once."""
+        queued = self._queued[direction]
+        while queued and self.state is State.UP and self._has_room_for(queued[0]):
+            transfer = queued.popleft()
+            if transfer.start():
+                transfer.phase = Phase.ASKED
+                self.in_flight[direction].append(transfer)
+                self._window[direction][transfer] = transfer.size_bytes
+                self._send(self._first_request(transfer), transfer)
 
-    def _on_answer(self, transfer: Transfer, answer: m.Answer) -> None:
+    def _has_room_for(self, transfer: Transfer) -> bool:
+        window = self._window[transfer.direction]
+        if len(window) >= WINDOW or len(self.in_flight[transfer.direction]) >= 2 * WINDOW:
+            return False
+        leased_bytes = sum(window.values()) + transfer.size_bytes
+        return not window or leased_bytes <= _WINDOW_SHARE * self._welcome.pool_bytes
+
+    def _first_request(self, transfer: Transfer) -> m.Body:
+        if self._copier is CopyingSide.CLIENT:
+            return transfer.request
+        block_ids = transfer.block_ids if self._copier is CopyingSide.SERVER else ()
+        return m.Copy(transfer.request, [ids.tobytes() for ids in block_ids], transfer.whole)
+
+    def _on_transfer_answer(self, transfer: Transfer, answer: m.Answer) -> None:
+        if answer == m.Refusal(m.NO_SESSION):  # as a heartbeat would soon find
+            self.end(Error(m.NO_SESSION))
         if transfer.phase is Phase.ASKED:
             self._on_grant(transfer, answer)
         elif transfer.phase is Phase.CLOSING:
             self._on_closed(transfer, answer)
-        elif isinstance(answer, m.Reserved | m.Found) and answer.lease:  # too late
-            self.to_send.append((m.Release(answer.lease), _UNANSWERED))
+        elif isinstance(answer, m.Reserved | m.Found) and answer.lease:
+            # The transfer was abandoned and has ended, so nothing will use this lease.
+            self._to_send.append((m.Release(answer.lease), _UNANSWERED))
 
     def _on_grant(self, transfer: Transfer, answer: m.Answer) -> None:
         is_store = transfer.direction is Direction.STORE
@@ -255,12 +314,12 @@ class Connection:
             grant = expect(answer, m.Reserved) if is_store else expect(answer, m.Found)
         except Error as error:
             return self._finish(transfer, bare(error))
-        transfer.grant, transfer.outcome = grant, _outcome(transfer, grant)
+        transfer.grant, transfer.outcome = grant, _expected_outcome(transfer, grant)
         if not grant.lease:
             self._finish(transfer, transfer.outcome)
         elif isinstance(transfer.outcome, Error):
             self.on_copied(transfer, transfer.outcome)
-        elif self.copier is CopyingSide.SERVER:
+        elif self._copier is CopyingSide.SERVER:
             self.on_copied(transfer, None)
         else:
             transfer.phase = Phase.COPYING
@@ -278,71 +337,99 @@ class Connection:
         self._finish(transfer, outcome)
 
     def _finish(self, transfer: Transfer, outcome: int | Error) -> None:
-        flying = self.in_flight[transfer.direction]
-        transfer.start()
+        """Loads and failures resolve at once, and good stores in the order in which they came.
+
+        A store that wrote nothing may have skipped chunks that an earlier one has yet to commit.
+        """
+        in_flight = self.in_flight[transfer.direction]
         transfer.phase, transfer.outcome = Phase.DONE, outcome
-        self._ahead[transfer.direction].pop(transfer, None)
-        # A store that wrote nothing may have skipped what an earlier one has yet to commit.
+        self._window[transfer.direction].pop(transfer, None)
         if transfer.direction is Direction.LOAD or isinstance(outcome, Error):
-            flying.remove(transfer)
+            in_flight.remove(transfer)
             transfer.resolve(outcome)
-        while flying and flying[0].phase is Phase.DONE:
-            oldest = flying.pop(0)
+        while in_flight and in_flight[0].phase is Phase.DONE:
+            oldest = in_flight.pop(0)
             oldest.resolve(oldest.outcome)
         self._fill_window(transfer.direction)
 
     def _is_at_risk(self, transfer: Transfer) -> bool:
         """Whether a copy may yet touch its blocks, however long the server has been stopped."""
-        server_writes = self.copier is CopyingSide.SERVER and transfer.direction is Direction.LOAD
+        server_writes = self._copier is CopyingSide.SERVER and transfer.direction is Direction.LOAD
         return transfer.phase is Phase.COPYING or (server_writes and self._now < self._released_at)
 
-    def _send(self, body: m.Body, asker: Transfer | _Call) -> None:
-        self._pending[request_id := next(self._ids)] = asker
-        self.to_send.append((body, request_id))
+    # Other requests
 
-    def gone(self) -> Error:
-        return absence(f"the server at {self.address.url} has exited", self.address)
+    def _on_call_answer(self, call: _Call, answer: m.Answer) -> None:
+        if call.borrow and isinstance(answer, m.Found) and answer.lease:
+            if weakref.ref(call.borrow) in self._borrows:
+                self._borrows[weakref.ref(call.borrow)] = answer.lease
+            else:  # the caller was interrupted while it waited
+                self._to_send.append((m.Release(answer.lease), _UNANSWERED))
+        try:
+            call.future.resolve(expect(answer, call.expected))
+        except Error as error:
+            call.future.resolve(error)
+
+    def _forget_borrow(self, borrow: weakref.ref[Borrow]) -> None:
+        if lease := self._borrows.pop(borrow, 0):
+            self._release_after_reading(lease)
+
+    def _send(self, body: m.Body, asker: Transfer | _Call) -> None:
+        request_id = next(self._ids)
+        self._pending[request_id] = asker
+        self._to_send.append((body, request_id))
+
+    def _release_after_reading(self, lease: int) -> None:
+        self._to_send.append((m.Release(lease, used=True), _UNANSWERED))
 
     # Time
 
-    def _check_deadlines(self, flying: list[Transfer]) -> None:
-        if flying and flying[0].due == math.inf:  # its time counts from when it is the oldest
-            by_size_s = DEADLINE_S + flying[0].size_bytes / SLOWEST_BYTES_PER_S
-            by_size_s += len(flying[0].request.keys) / m.KEY_BYTES / SLOWEST_CHUNKS_PER_S
-            flying[0].due = self._now + min(self.timeout_s, by_size_s + self.welcome.l2_deadline_s)
-        for transfer in flying.copy():
-            if (
-                transfer.abandoned and self.copier is CopyingSide.BOTH
-            ):  # a ring cannot skip a transfer
-                transfer.due = min(transfer.due, self._now + _ABANDONED_S)
-            needs_only_answers = (
-                self.copier is CopyingSide.CLIENT and transfer.phase is not Phase.COPYING
-            )
-            if transfer.abandoned and needs_only_answers and transfer in flying:
-                self._finish(transfer, _given_up())
-            elif self._now >= transfer.due:
+    def _check_deadlines(self, in_flight: list[Transfer]) -> None:
+        # A transfer's time counts from when it is the oldest, since until then it waits for others.
+        if in_flight and in_flight[0].deadline == math.inf:
+            in_flight[0].deadline = self._now + self._time_allowed_s(in_flight[0])
+        for transfer in in_flight.copy():
+            if transfer.abandoned and transfer in in_flight:
+                self._hurry(transfer)
+            if self._now >= transfer.deadline and transfer in in_flight:
                 self.end(
                     Error(
                         f"a {transfer.direction} is overdue, as its copy hangs or the server at "
-                        f"{self.address.url} gave no answer; if it recurs, restart the server"
+                        f"{self._address.url} gave no answer; if it recurs, restart the server"
                     )
                 )
+
+    def _time_allowed_s(self, transfer: Transfer) -> float:
+        chunks = len(transfer.request.keys) / m.KEY_BYTES
+        for_size_s = transfer.size_bytes / SLOWEST_BYTES_PER_S + chunks / SLOWEST_CHUNKS_PER_S
+        allowed_s = DEADLINE_S + for_size_s + self._welcome.l2_deadline_s + self._slack_s
+        return min(self._timeout_s, allowed_s)
+
+    def _hurry(self, abandoned: Transfer) -> None:
+        """End an abandoned transfer as soon as its route allows."""
+        if self._copier is CopyingSide.BOTH:
+            # A ring cannot skip a transfer, so it either ends soon or takes the connection with it.
+            abandoned.deadline = min(abandoned.deadline, self._now + _ABANDONED_S)
+        elif self._copier is CopyingSide.CLIENT and abandoned.phase is not Phase.COPYING:
+            # It waits only for answers, and they write nothing to its blocks.
+            self._finish(abandoned, _abandoned())
 
     def _check_server(self, interval_s: float) -> None:
         silent_s = self._now - self._silent_since
         if silent_s >= SILENCE_S:
-            self.end(silence(self.address, SILENCE_S))
+            self.end(silence(self._address, SILENCE_S))
         elif silent_s >= STALL_S and not self.ended:
             self.state = State.STALLED
-        in_use = self.used or self._pending or self.views or any(self.in_flight.values())
-        if in_use or silent_s >= 0 or self._now >= self._heartbeat_at + interval_s:
-            self.used, self._heartbeat_at = False, self._now
+        is_in_use = self._was_used or self._pending or self._borrows or any(self.in_flight.values())
+        is_unanswered = self._silent_since != math.inf
+        if is_in_use or is_unanswered or self._now >= self._last_heartbeat_at + interval_s:
+            self._was_used, self._last_heartbeat_at = False, self._now
             self._silent_since = min(self._silent_since, self._now)
-            self.to_send.append((m.Heartbeat(), _HEARTBEAT))
+            self._to_send.append((m.Heartbeat(), _HEARTBEAT))
 
 
-def _outcome(transfer: Transfer, grant: m.Reserved | m.Found) -> int | Error:
-    """If its copy goes well. A store's tokens are known only at its commit."""
+def _expected_outcome(transfer: Transfer, grant: m.Reserved | m.Found) -> int | Error:
+    """The outcome if the copy goes well. A store's tokens are known only at its commit."""
     request = transfer.request
     if isinstance(grant, m.Found):
         if transfer.whole and grant.chunks * m.KEY_BYTES < len(request.keys):
@@ -356,5 +443,5 @@ def _outcome(transfer: Transfer, grant: m.Reserved | m.Found) -> int | Error:
     return Headless("the start of the prompt is no longer cached") if grant.headless else 0
 
 
-def _given_up() -> Error:
+def _abandoned() -> Error:
     return Error("the transfer was given up, and its blocks may have been reused")

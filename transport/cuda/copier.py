@@ -40,15 +40,21 @@ _Batch = ctypes.CFUNCTYPE(
 )
 
 
-class Events:
-    """Marks points in streams, with events that are used again and again."""
+class Fences:
+    """Makes fences: points in a CUDA stream that another thread can wait for.
+
+    Each is a CUDA event, which is used again once it has been waited for.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self._idle: list[Any] = []
 
     def mark(self, stream: int) -> Wait:
-        """For the work queued so far. The context must be current. Wait once, on our own thread."""
+        """Return a wait for the work that is queued on the stream so far.
+
+        The device's context must be current. Call the wait once, on a thread of kvshm's own.
+        """
         try:
             event = self._idle.pop()
         except IndexError:
@@ -79,7 +85,7 @@ class CudaCopier:
     """One stream, for one of our own threads. No piece may cross the edge of a pinned range."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._events = device, Events(device)
+        self._device, self._fences = device, Fences(device)
         self._batch = _find_batch_call() if copy_mode() == "batch" else None
         self._in_flight = 0
         self._failure = ""  # which counts for all the plans in flight: any may have been its cause
@@ -93,7 +99,7 @@ class CudaCopier:
             self._failure = ""
         try:
             self._submit(plan)
-            ended = self._events.mark(int(self._stream))
+            ended = self._fences.mark(int(self._stream))
         except BaseException as error:
             self._drain(error)
             raise
@@ -102,7 +108,7 @@ class CudaCopier:
 
     def close(self) -> None:
         with self._device.current():
-            self._events.close()
+            self._fences.close()
             call("cuStreamDestroy", self._stream)
 
     def _wait(self, ended: Wait) -> None:

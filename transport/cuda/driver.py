@@ -99,6 +99,8 @@ _devices_lock = threading.Lock()
 
 
 def device_at(ordinal: int) -> Device:
+    if known := _devices.get(ordinal):  # so that a transfer's caller takes no lock
+        return known
     with _devices_lock:
         if ordinal not in _devices:
             _devices[ordinal] = Device(ordinal)

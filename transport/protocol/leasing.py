@@ -4,9 +4,9 @@ import enum
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.copy.plan import Ints
 from kvshm.transport.protocol import messages as m
 
 DMA_GRACE_S = 2.0  # how long DMA is assumed to be able to outlive its process
@@ -22,9 +22,14 @@ class CopyingSide(enum.Enum):
 
 
 def granted_blocks(
-    request: m.Store | m.Retrieve, grant: m.Reserved | m.Found, block_ids: Sequence[Ints]
-) -> Sequence[Ints]:
-    """Of the blocks of all that was offered or asked for, those that the grant covers."""
+    request: m.Store | m.Retrieve,
+    grant: m.Reserved | m.Found,
+    block_ids: Sequence[NDArray[np.int64]],
+) -> Sequence[NDArray[np.int64]]:
+    """Pick out, for each group, the blocks that a grant covers.
+
+    A load may have found only the start of its prefix, and a store skips the chunks that L1 has.
+    """
     groups = request.namespace.groups
     if isinstance(grant, m.Found):
         if grant.chunks * m.KEY_BYTES == len(request.keys):

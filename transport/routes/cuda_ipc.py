@@ -3,27 +3,28 @@
 from msgspec.structs import replace
 
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.client.session import Session
 from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.copy.plan import Wait
 from kvshm.transport.cuda import ipc, probe
 from kvshm.transport.cuda.copier import open_copiers
 from kvshm.transport.cuda.driver import Device, device_with
-from kvshm.transport.protocol.messages import Done, Probe, Register
-from kvshm.transport.routes.route import Direct, RouteEnd, ServerResources
+from kvshm.transport.protocol.messages import Probe, Register
+from kvshm.transport.routes.route import ClientResources, Direct, RouteEnd, ServerResources
 
 
 def open_client(
-    session: Session, register: Register, memory: PagedMemory, device: Device | None
+    resources: ClientResources, register: Register, memory: PagedMemory, device: Device | None
 ) -> None:
+    """Send the server handles to the tensors. The client makes no copies, so it has no end."""
     assert device
-    session.call(replace(register, cuda=ipc.export_memory(memory, device)), Done)
+    resources.call(replace(register, cuda=ipc.export_memory(memory, device)))
     remedy = "containers must share their IPC and PID namespaces for CUDA IPC"
-    probe.check_echo(lambda: session.call(Probe(), Done), device, remedy)
+    probe.check_echo(lambda: resources.call(Probe()), device, remedy)
 
 
 def open_server(register: Register, resources: ServerResources) -> tuple[RouteEnd, Wait]:
-    if not (export := register.cuda):
+    export = register.cuda
+    if not export:
         raise Error("a cuda_ipc registration needs its handles")
     device = device_with(export.device_uuid)
     bases = [

@@ -15,15 +15,14 @@ from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.mapping import Mapping
 from kvshm.shm_layout.ring import PAYLOAD_BYTES, SLOT_BYTES, SLOTS, Ring
 from kvshm.transport import lane
-from kvshm.transport.client.session import Session
 from kvshm.transport.copy import host_copy
 from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.copy.plan import Copier, Direction, Ints, Pieces, Plan, Span, Wait, pair
 from kvshm.transport.cuda.copier import CudaCopier
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
-from kvshm.transport.protocol.messages import Done, Probe, Register
-from kvshm.transport.routes.route import RouteEnd, ServerResources
+from kvshm.transport.protocol.messages import Probe, Register
+from kvshm.transport.routes.route import ClientResources, RouteEnd, ServerResources
 
 _PROBE_BYTES = 4096
 _WAIT_S = 0.05
@@ -96,7 +95,7 @@ class _Pump:
 
 
 class _RingEnd:
-    instant_bytes = 0
+    """Either side's end. `stream` says where that side's bytes lie: in the blocks, or in L1."""
 
     def __init__(
         self, pumps: dict[Direction, _Pump], stream: Callable[[bytes, Sequence[Ints]], Pieces]
@@ -111,10 +110,10 @@ class _RingEnd:
 
 
 def open_client(
-    session: Session, register: Register, memory: PagedMemory, device: Device | None
+    resources: ClientResources, register: Register, memory: PagedMemory, device: Device | None
 ) -> RouteEnd:
     def check() -> None:
-        session.check()
+        resources.check()
         if probed.done():
             probed.result()
 
@@ -124,14 +123,14 @@ def open_client(
             raise Error(f"{pieces.size_bytes} bytes of blocks do not fit a lease of {leased_bytes}")
         return pieces
 
-    session.call(register, Done)
+    resources.call(register)
     pumps = {}
     for direction in Direction:
-        ring = Ring.open(_name(session.epoch, session.id, direction), session.epoch)
-        session.on_close.callback(ring.close)
-        pumps[direction] = _Pump(ring, direction is Direction.STORE, check, session.end)
+        ring = Ring.open(_name(resources.epoch, resources.session, direction), resources.epoch)
+        resources.on_close.callback(ring.close)
+        pumps[direction] = _Pump(ring, direction is Direction.STORE, check, resources.end)
 
-    probed = session.ask(Probe(), Done)
+    probed = resources.ask(Probe())
     pattern, page = secrets.token_bytes(_PROBE_BYTES), Mapping(_PROBE_BYTES)
     page.array[:] = memoryview(pattern)
     _pass_page(pumps[Direction.STORE], page)
@@ -146,8 +145,8 @@ def open_client(
     for direction, pump in pumps.items():
         span = Span(pump.ring.address, PAYLOAD_BYTES, PAYLOAD_BYTES)
         pinner = Pinner(span, f"the {direction} ring")
-        session.on_close.enter_context(contextlib.closing(pinner)).pin(0, device)
-        pump.copier = session.on_close.enter_context(contextlib.closing(CudaCopier(device)))
+        resources.on_close.enter_context(contextlib.closing(pinner)).pin(0, device)
+        pump.copier = resources.on_close.enter_context(contextlib.closing(CudaCopier(device)))
     return _RingEnd(pumps, blocks)
 
 

@@ -1,28 +1,47 @@
-"""What a route is: who copies, and how each side opens its end."""
+"""What a route is: who copies a transfer's bytes, and how each side opens its end.
+
+A route knows nothing of sessions or of the server's service. Each side hands it the few things that
+it needs, as `ClientResources` or `ServerResources`, and gets back a `RouteEnd` that can copy.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport.client.session import Session
 from kvshm.transport.copy.paged import PagedMemory
 from kvshm.transport.copy.plan import Copier, Direction, Ints, Span, Wait
 from kvshm.transport.cuda.driver import Device
 from kvshm.transport.cuda.pinning import Pinner
+from kvshm.transport.latch import Latch
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import CopyingSide
 
 
 class RouteEnd(Protocol):
-    """It copies for two threads, one for each direction."""
-
-    instant_bytes: int  # a copy this small never waits, and is not worth a hand-over
+    """One side's part in a route's copies. Two lanes call it, one for each direction."""
 
     def begin(
         self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
     ) -> Wait:
-        """Nothing touches the extents or the blocks once this has raised, or its wait is over."""
+        """Start a copy between the blocks and the leased extents of L1, and return its wait.
+
+        Nothing touches the extents or the blocks once this has raised, or that wait is over.
+        """
+
+
+class ClientResources(NamedTuple):
+    """What a session offers to the client's end of a route."""
+
+    epoch: int
+    session: int
+    ask: Callable[[m.Body], Future[m.Done]]
+    call: Callable[[m.Body], m.Done]  # asks, and waits for the answer
+    check: Callable[[], None]  # raises once the session has ended
+    end: Callable[[Exception], None]  # ends the session
+    over: Latch  # is set once the session has ended
+    on_close: contextlib.ExitStack  # unwinds once no copy is left
 
 
 class ServerResources(NamedTuple):
@@ -38,18 +57,29 @@ class ServerResources(NamedTuple):
 
 
 class Route(NamedTuple):
+    """All that the rest of kvshm knows of a route. Nothing else branches on its name.
+
+    `open_client` registers a fresh session and runs the route's test copy. It returns the client's
+    end, or None if only the server copies. `open_server` is there if the server copies at all. It
+    returns the server's end, and the server's part in the test copy.
+    """
+
     name: m.Route
     copier: CopyingSide
-    # Registers a fresh session, which then owns the end, and runs the test copy.
-    open_client: Callable[[Session, m.Register, PagedMemory, Device | None], RouteEnd | None]
-    # Also gives the server's part in the test copy.
+    open_client: Callable[
+        [ClientResources, m.Register, PagedMemory, Device | None], RouteEnd | None
+    ]
     open_server: Callable[[m.Register, ServerResources], tuple[RouteEnd, Wait]] | None = None
     needs_gpu: bool = False
-    may_map_l1: bool = True
+    may_map_l1: bool = True  # whether its clients may, as `view` needs
 
 
 class Direct:
-    """The end that does it all: one copy, between the blocks and L1."""
+    """An end that makes the whole copy itself, straight between the blocks and L1.
+
+    It is the client's end of `mapped` and the server's end of `cuda_ipc`. With `pinning`, the
+    copiers use DMA, so the slices of L1 that a copy touches are pinned first.
+    """
 
     def __init__(
         self,
@@ -60,7 +90,6 @@ class Direct:
     ) -> None:
         self._memory, self.pool, self._copiers, self._pinning = memory, pool, copiers, pinning
         self._slice_bytes = pinning[0].span.slice_bytes if pinning else 0
-        self.instant_bytes = 0 if pinning else 256 << 10
 
     def begin(
         self, direction: Direction, lease: int, extents: bytes, block_ids: Sequence[Ints]
@@ -69,5 +98,6 @@ class Direct:
         plan = self._memory.plan(direction, block_ids, extents, l1)
         if self._pinning:
             pinner, device = self._pinning
-            pinner.cover(plan.toward(direction).sources, device)
+            in_l1 = plan.sources if direction is Direction.LOAD else plan.destinations
+            pinner.cover(in_l1, device)
         return self._copiers[direction](plan)

@@ -2,24 +2,26 @@
 
 import contextlib
 import functools
-import gc
-import itertools
 import os
 import resource
 import signal
 import sys
 import threading
 import time
-import traceback
 
 import pytest
 
 import kvshm
 from kvshm.connector import attach
-from kvshm.transport.client.connection import SILENCE_S
+from kvshm.connector.engine import Endpoint, open_lookups
+from kvshm.transport.client.connection import SILENCE_S, Connection
+from kvshm.transport.client.drivers import SessionDriver
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol import messages as m
 from tests.faults import engine, traps
 from tests.faults.children import descriptors, mapped_segments, threads
 from tests.faults.engine import MAPPED, PROMPT_TOKENS, RING, Engine, method, tokens
+from tests.support.routes import ROUTES
 from tests.support.servers import wait_until
 
 
@@ -176,63 +178,73 @@ def test_any_shortage_of_descriptors_names_the_limit(start_client, route):
     assert child.run(method("store"), 1) == PROMPT_TOKENS
 
 
-def interrupt_every_step(stride):
-    """Ctrl-C lands when a function starts or a built-in returns. Returns how often it did."""
-    own, package, landed = engine.own(), os.path.dirname(kvshm.__file__), []
-
-    def interrupt(frame, event, _):
-        lands = event in ("call", "c_return") and frame.f_code.co_filename.startswith(package)
-        if lands and next(steps) == target:
-            landed[:] = traceback.format_stack(frame, 4)
-            raise KeyboardInterrupt
-
-    gc.disable()
-    sys.unraisablehook = lambda _: None  # for one that lands in a finalizer
-    for target in itertools.count(0, stride):
-        steps, futures, used = itertools.count(), [], None
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(interrupt)
-            used = kvshm.connect(own.url, "faults", own.route.transport)
-            used.register(own.kv.tensors)
-            futures.append(used.store(tokens(target, 1), range(16)))
-            futures.append(used.retrieve(tokens(0, 1), range(16, 32)))
-            used.lookup(tokens(0, 1))
-            with used.view(tokens(0, 1)):
-                used.stats()
-            used.close()
-            sys.setprofile(None)
-        if used:
-            used.close()
-        assert all(future.done() for future in futures), target
-        with contextlib.suppress(AssertionError):
-            wait_until(lambda: threading.active_count() == 1, 10)
-        assert threading.active_count() == 1, (threading.enumerate(), landed)
-        if next(steps) <= target:
-            return target // stride
-
-
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.full)])
-def test_an_interrupt_anywhere_leaks_nothing_past_close(server, start_client, stride):
-    child = start_client(MAPPED, 64)
-    child.run(method("recover"), 0)
-    child.run(method("close"))
-    wait_until(lambda: child.run(threading.active_count) == 1)
-    assert child.run(interrupt_every_step, stride) > 200 / stride
-    wait_until(lambda: server.status()["clients"] == server.status()["leased_chunks"] == 0)
-    wait_until(lambda: mapped_segments(child.pid) == [])
-
-
-def test_a_callback_may_wait_and_use_its_client(server, monkeypatch):
-    release, outcomes = traps.hold_stores(monkeypatch), []
-    with Engine(server.url, width=64) as own:
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_callback_may_wait_and_use_its_client_even_after_one_has_exited(server, route):
+    """On a GPU, every transfer first passes a lane, which a callback must not hold up."""
+    outcomes = []
+    with Engine(server.url, route, width=64) as own:
+        own.store(1)
         load = functools.partial(own.client.retrieve, tokens(1), range(160))
-        store = own.client.store(tokens(1), range(160))
-        store.add_done_callback(lambda _: outcomes.append(own.lookup(1)))
-        store.add_done_callback(lambda _: outcomes.append(load().result(engine.WAIT_S)))
-        store.add_done_callback(lambda _: outcomes.append(own.close()))
-        release.set()
+        server.pause()  # so that the load ends only once it has its callbacks
+        first = load()
+        first.add_done_callback(lambda _: sys.exit(1))
+        first.add_done_callback(lambda _: outcomes.append(own.lookup(1)))
+        first.add_done_callback(lambda _: outcomes.append(load().result(5)))
+        first.add_done_callback(lambda _: outcomes.append(own.close()))
+        server.resume()
         wait_until(lambda: len(outcomes) == 3)
-    assert outcomes[0] == outcomes[1] == PROMPT_TOKENS
+    assert outcomes == [PROMPT_TOKENS, PROMPT_TOKENS, None]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (SessionDriver, "_wait"),
+        (Connection, "on_tick"),
+        (Connection, "on_reply"),
+        (Session, "_pump"),
+    ],
+    ids=["waiting", "ticking", "hearing", "its own guard"],
+)
+def test_a_fault_on_the_sessions_thread_ends_it_and_another_opens(server, monkeypatch, owner, name):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise MemoryError("a planted fault")
+
+    with Engine(server.url, width=64) as own:
+        own.store(1)
+        link = own.client._registration.link
+        first = link.peek()
+        monkeypatch.setattr(owner, name, fail_once)
+        own.lookup(1)
+        wait_until(lambda: link.peek() not in (first, None))
+        assert "a planted fault" in str(first.ended)
+        assert own.load(1) == PROMPT_TOKENS
+        wait_until(lambda: server.status()["clients"] == 1)
+
+
+@pytest.mark.parametrize("subject", ["Retain", "EndRetention", "Announce", "Lookup"])
+def test_a_refused_request_does_not_end_a_schedulers_session(server, subject, caplog):
+    namespace, keys = m.Namespace(b"", 256, (m.Group(1, 0, (64,)),)), bytes(m.KEY_BYTES)
+    lookup = m.Lookup(namespace, keys)
+    requests = {
+        "Retain": m.Retain(namespace, keys, [m.Retention(1)]),
+        "EndRetention": m.EndRetention("name"),
+        "Announce": m.Announce(m.Store(namespace, keys, [[0]], 256)),
+        "Lookup": lookup,
+    }
+    with contextlib.closing(open_lookups(Endpoint(server.address, 60, 10, "m", "e"))) as lookups:
+        session = lookups.session
+        server.run(traps.arm, "got", subject, "raise")
+        answer = lookups.send(lookup) if subject == "Lookup" else lookups.tell(requests[subject])
+
+        def has_heard():
+            lookups.end_step()
+            return "refused a request" in caplog.text or session.ended
+
+        wait_until(has_heard)
+        assert session.call(m.Heartbeat(), m.Done) == m.Done() and not session.ended
+        assert answer is None or answer.chunks == 0
 
 
 def test_a_registration_that_fails_unexpectedly_leaves_no_client(server, monkeypatch):

@@ -15,12 +15,21 @@ SAMPLE = {
     "mapped-raise-Release",
     "mapped-drop-Retrieve",
     "mapped-duplicate-Store",
+    "mapped-raise-Lookup",
     "ring-raise-Probe",
     "ring-raise-Copy_load",
     "ring-drop-Copy_load",
     "ring-delay-Copy_store",
     "ring-duplicate-Copy_load",
     "cuda_ipc-drop-Copy_load",
+}
+ACTIONS = [("register",), ("store", NEW), ("lookup", CACHED), ("load", CACHED), ("stats",)]
+ACTION_OF = {  # the one that waits for each request's answer
+    **dict.fromkeys(["Hello", "Register", "Probe"], "register"),
+    **dict.fromkeys(["Store", "Copy_store", "Commit"], "store"),
+    "Lookup": "lookup",
+    **dict.fromkeys(["Retrieve", "Copy_load", "Release"], "load"),
+    "Status": "stats",
 }
 
 
@@ -39,9 +48,8 @@ def shorten_timeouts():
 
 
 def use_until_sprung(server, child, subject):
-    actions = [("register",), ("store", NEW), ("lookup", CACHED), ("load", CACHED), ("stats",)]
     leave = [("close",)] if subject == "Unregister" else []
-    outcomes = child.run(method("attempt"), *actions, *leave)
+    outcomes = child.run(method("attempt"), *ACTIONS, *leave)
     wait_until(lambda: not server.run(traps.is_armed))  # a heartbeat follows any use
     return outcomes
 
@@ -56,10 +64,17 @@ def test_every_request_ends(server, start_client, route, fault, subject):
     server.run(traps.arm, "got" if fault == "raise" else "answering", subject, fault)
 
     outcomes = use_until_sprung(server, child, subject)
+    unharmed = [None, PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS]
     if fault in ("delay", "duplicate") or (fault, subject) == ("drop", "Hello"):  # it is repeated
-        assert outcomes[:4] == [None, PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS]
+        assert outcomes[:4] == unharmed
     elif traps.is_awaited(route, subject):
-        assert any(isinstance(outcome, kvshm.Error) or outcome == 0 for outcome in outcomes)
+        step = ACTIONS.index(next(each for each in ACTIONS if each[0] == ACTION_OF[subject]))
+        assert outcomes[:step] == unharmed[:step]
+        if subject == "Lookup":
+            assert outcomes[step] == 0
+        else:
+            cause = "a planted fault" if fault == "raise" else "no answer"
+            assert isinstance(outcomes[step], kvshm.Error) and cause in str(outcomes[step])
 
     wait_until(lambda: server.status()["leased_chunks"] == 0)
     child.run(method("recover"), NEW)

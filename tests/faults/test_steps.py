@@ -8,7 +8,7 @@ import dataclasses
 import pytest
 
 import kvshm
-from kvshm.server.keep.lease_records import Holds
+from kvshm.server.keep.lease_records import LeaseRecorder
 from kvshm.transport.client.connection import SILENCE_S
 from tests.faults import traps
 from tests.faults.children import mapped_segments
@@ -130,8 +130,8 @@ def test_a_client_that_is_stopped_across_restarts_keeps_its_space(server, client
 
 
 def forget_what_is_held():
-    record = Holds.record
-    Holds.record = lambda holds, session, lease, dma: record(
+    record = LeaseRecorder.record
+    LeaseRecorder.record = lambda holds, session, lease, dma: record(
         holds, session, dataclasses.replace(lease, extents=b""), dma
     )
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import zmq
 
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.key import SERVER, Key
+from kvshm.shm_layout.key import SERVER, KeySegment
 from kvshm.transport.protocol import wire
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.messages import Answer, Body, Hello, Refusal, Reply, Welcome
@@ -102,9 +102,9 @@ class Contact:
 
     def __init__(self, address: Address) -> None:
         self._listener, self.epoch, self.welcome = greet(address)
-        self._key, self._is_open = Key.open(self.epoch), True
+        self._key, self._is_open = KeySegment.open(self.epoch), True
         try:
-            self.session = self._key.hold()
+            self.session = self._key.lock_session()
         except BaseException:
             self._key.close()
             raise

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvshm.shm_layout.errors import Error, bare
-from kvshm.shm_layout.key import Key
+from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.client.channel import A, Channel, expect, greet, silence
 from kvshm.transport.client.connection import SILENCE_S, Borrow, Connection, State
 from kvshm.transport.client.future import LockFreeFuture
@@ -327,7 +327,7 @@ def ask_once(address: Address, body: m.Body, expected: type[A], timeout_s: float
     """Send one request that needs the server's secret but no session, and return its answer."""
     listener, epoch, _ = greet(address)
     with (
-        contextlib.closing(Key.open(epoch)) as key,
+        contextlib.closing(KeySegment.open(epoch)) as key,
         contextlib.closing(Channel(listener, epoch, key.secret)) as channel,
     ):
         channel.send(body)

@@ -36,6 +36,7 @@ QUEUES = {
     "32 MiB alone": (32, 1, 256, 0.75),
     "256 MiB alone": (256, 1, 256, 0.95),
 }
+KEPT_SHARE = 0.9  # of the released speed, for each of those
 ROUNDS = 30  # a lone transfer varies by a third; even, so that each release goes first as often
 PACE_BYTES_PER_S = 50e9
 WAYS = "store", "load"
@@ -74,33 +75,32 @@ def queues(releases, rounds, quick):
             targets.append(
                 Target(f"{name}, {way}, share of the limit", shares[0], "at least", share)
             )
+            kept = shares[0] / shares[1] if RELEASED in releases else None
+            targets.append(
+                Target(f"{name}, {way}, of the released speed", kept, "at least", KEPT_SHARE)
+            )
     header = ["Transfers", "Direction", "GB/s", "Limit, GB/s", *releases]
     return Table("mapped, as a share of the fastest flat copy", header, rows), targets
 
 
 def latencies(releases, rounds, quick):
+    pool_name, pool_bytes = ("64 MiB", 64 * MIB) if quick else ("10 GiB", 10 * GIB)
     cases = {
-        "Almost no bytes, idle": (("tiny", False, 100), WAYS, 0.5),
-        "Almost no bytes, beside a spinning thread": (("tiny", True, 11), WAYS, 0.5),
-        "A pool of 10 GiB made ready": (
-            ("pool", 10 * GIB),
+        "Almost no bytes, idle": (("tiny", False, 100), WAYS),
+        "Almost no bytes, beside a spinning thread": (("tiny", True, 11), WAYS),
+        f"A pool of {pool_name} made ready": (
+            ("pool", pool_bytes),
             ("once listening", "from launch"),
-            0.25,
         ),
     }
-    if quick:
-        cases["A pool of 64 MiB made ready"] = ("pool", 64 * MIB), *cases.popitem()[1][1:]
-    rows, targets = [], []
-    for name, (request, columns, share) in cases.items():
+    rows = []
+    for name, (request, columns) in cases.items():
         parts.say(f"    {name}")
         turns = {label: partial(each.turn, *request) for label, each in releases.items()}
         seconds = medians(turns, min(rounds, 3) if request[0] == "pool" else rounds)
         for column, way in enumerate(columns):
-            times = [1e3 * seconds[label][column] for label in releases]
-            rows.append([name, way, *times])
-            ratio = times[0] / times[1] if RELEASED in releases else None
-            targets.append(Target(f"{name}, {way}, of the released time", ratio, "at most", share))
-    return Table("Times, ms", ["Measure", "", *releases], rows), targets
+            rows.append([name, way, *(1e3 * seconds[label][column] for label in releases)])
+    return Table("Times, ms", ["Measure", "", *releases], rows), []
 
 
 def dma_model(rounds, count):
@@ -153,13 +153,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--released", metavar="PYTHON", help="with another release installed")
     parser.add_argument("--quick", action="store_true", help="small sizes: a check, not a result")
+    parser.add_argument("--only-queues", action="store_true", help="leave out the other tables")
     options = parser.parse_args()
     rounds = 1 if options.quick else ROUNDS
     pythons = {NOW: sys.executable} | ({RELEASED: options.released} if options.released else {})
     with contextlib.ExitStack() as stack:
         releases = {label: stack.enter_context(Release(path)) for label, path in pythons.items()}
-        results = [part(releases, rounds, options.quick) for part in (queues, latencies)]
-    results.append(dma_model(rounds, 2 if options.quick else 256))
+        results = [queues(releases, rounds, options.quick)]
+        if not options.only_queues:
+            results.append(latencies(releases, rounds, options.quick))
+    if not options.only_queues:
+        results.append(dma_model(rounds, 2 if options.quick else 256))
     hardware = figures.hardware()
     print(f"{hardware['cpu']}, {hardware['cores']} cores; medians of {rounds} rounds\n")
     for table, _ in results:

@@ -20,21 +20,24 @@ def parse_flag(value: object, name: str) -> bool:
 
 def parse_seconds(value: object, name: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(str(value))) < math.inf:
+        seconds = float(str(value))
+        if 0 < seconds < math.inf:
             return seconds
     raise Error(f"{name} is {value!r}; set it to a number of seconds above 0")
 
 
 def parse_retention(value: object, name: str) -> float:
-    """0 retains nothing."""
+    """Read the seconds for which a prompt is retained. 0 is allowed, and retains nothing."""
     with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(str(value))) <= MAX_RETAIN_S:
+        seconds = float(str(value))
+        if 0 <= seconds <= MAX_RETAIN_S:
             return seconds
     raise Error(f"{name} is {value!r}; set it to a number of seconds, at most {MAX_RETAIN_S}")
 
 
 def parse_count(value: object, name: str) -> int:
     with contextlib.suppress(ValueError):
-        if (number := float(str(value))).is_integer() and number >= 0:
+        number = float(str(value))
+        if number.is_integer() and number >= 0:
             return int(number)
     raise Error(f"{name} is {value!r}; set it to a whole number, 0 or more")

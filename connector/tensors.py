@@ -1,4 +1,7 @@
-"""From tensors to addresses. Only the shape of a tensor's interface is assumed, not its class."""
+"""Turns KV tensors into the addresses that copies are planned on.
+
+It reads only their pointers, shapes and strides, so anything with a tensor's interface will do.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,22 +15,24 @@ from kvshm.transport.cuda import driver
 
 @dataclass(frozen=True)
 class PagedTensors:
+    """A client's KV tensors: where their blocks lie, and which device they are on."""
+
     memory: PagedMemory
-    signature: bytes  # equal where the same block has the same bytes in L1
+    signature: bytes  # a digest of the layout; part of the keys, so it must not change
     torch_device: Any
 
     def cuda_device(self) -> driver.Device | None:
         return driver.device_at(self.torch_device.index) if self.memory.on_gpu else None
 
     def current_stream(self) -> int:
-        """The one on which the calling thread queues its compute."""
+        """Return the CUDA stream on which the calling thread queues its compute."""
         import torch
 
         return int(torch.cuda.current_stream(self.torch_device).cuda_stream)
 
 
 def describe(groups: Sequence[Sequence[tuple[Any, int]]], num_blocks: int) -> PagedTensors:
-    """Each group lists its tensors, with how many rows of dimension 0 make one block."""
+    """Each group lists its tensors, each with how many rows of its dimension 0 make one block."""
     tensors = [tensor for group in groups for tensor, _ in group]
     devices = {str(tensor.device) for tensor in tensors}
     if len(devices) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
@@ -45,13 +50,14 @@ def describe(groups: Sequence[Sequence[tuple[Any, int]]], num_blocks: int) -> Pa
             group_facts.append((number, str(tensor.dtype), view.shape[1:], view.inner_order()))
         regions.append(Regions.of(list(distinct)))
         facts.append(group_facts)
-    # The storages too: a tensor can be pointed at other memory after it is registered.
+    # The storages are kept too, since a tensor can later be pointed at other memory.
     owner = tensors, [tensor.untyped_storage() for tensor in tensors]
     memory = PagedMemory(tuple(regions), num_blocks, tensors[0].device.type == "cuda", owner)
     return PagedTensors(memory, hashlib.sha256(repr(facts).encode()).digest(), tensors[0].device)
 
 
 def _as_blocks(tensor: Any, rows: int, num_blocks: int) -> Strided:
+    """Split dimension 0 into the block and the row within it."""
     shape = tuple(tensor.shape)
     if 0 in shape or shape[0] < num_blocks * rows:
         raise Error(f"a KV tensor of shape {shape} does not hold {num_blocks} blocks with any data")

@@ -1,4 +1,4 @@
-"""Chained hashes of a token sequence, a key for each full chunk."""
+"""The library's keys. Each full chunk's key is a hash of all the tokens up to its end."""
 
 import hashlib
 import sys
@@ -14,6 +14,7 @@ from kvshm.transport.protocol.messages import KEY_BYTES, MAX_CHUNKS
 
 
 def count(values: Any, name: str) -> int:
+    """Return the length of a user's sequence. `name` is what an error calls it."""
     try:
         return len(values)
     except TypeError:
@@ -23,7 +24,10 @@ def count(values: Any, name: str) -> int:
 
 
 def leading_integers(values: Any, most: int, name: str) -> Ints:
-    """A copy, so that the caller may change theirs while a transfer waits. The rest is not read."""
+    """Return a copy of the first `most` values, and read no more than those.
+
+    It is a copy so that the caller may change their own while a transfer waits.
+    """
     try:
         if count(values, name) > most:
             values = [*islice(values, most)] if isinstance(values, deque) else values[:most]
@@ -36,7 +40,7 @@ def leading_integers(values: Any, most: int, name: str) -> Ints:
 
 
 def chunk_keys(tokens: Any, length: int, chunk_tokens: int) -> bytes:
-    """For the first `length` tokens."""
+    """Return the keys of the full chunks among the first `length` tokens, end to end."""
     chunks = length // chunk_tokens
     if chunks > MAX_CHUNKS:
         raise Error(f"{chunks} chunks are over the limit of {MAX_CHUNKS}; raise --chunk-size")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cuda import stand_in
 
-_DRIVER = pytest.StashKey[str]()
+_DRIVER = "cuda_driver"  # a property of each test's report, which also comes back from a worker
 
 
 @pytest.fixture(scope="session")
@@ -26,14 +26,15 @@ def cuda_driver(request):
 
     binding = f"cuda-python {bindings.__version__}"
     if not stand_in.active() and _has_gpu():
-        request.config.stash[_DRIVER] = f"a real GPU, {torch.cuda.get_device_name()}, {binding}"
+        driver = f"a real GPU, {torch.cuda.get_device_name()}, {binding}"
+        request.node.user_properties.append((_DRIVER, driver))
         if request.node.get_closest_marker("stand_in"):
             pytest.skip("it steers the stand-in driver; CUDA_VISIBLE_DEVICES= runs it")
         yield
         return
     if request.node.get_closest_marker("hardware"):
         pytest.skip("it needs a real GPU")
-    request.config.stash[_DRIVER] = f"the stand-in driver, NOT a GPU, {binding}"
+    request.node.user_properties.append((_DRIVER, f"the stand-in driver, NOT a GPU, {binding}"))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in request.getfixturevalue("stand_in_environment").items():
             patch.setenv(name, value)
@@ -48,9 +49,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hardware: needs a real GPU, so not for the stand-in")
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if _DRIVER in config.stash:
-        terminalreporter.write_line(f"The CUDA tests ran on {config.stash[_DRIVER]}.")
+def pytest_terminal_summary(terminalreporter):
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    for driver in sorted({value for name, value in properties if name == _DRIVER}):
+        terminalreporter.write_line(f"The CUDA tests ran on {driver}.")
 
 
 def _has_gpu():

@@ -15,6 +15,19 @@ from tests.cuda import stand_in
 pytestmark = pytest.mark.cuda
 
 
+def judged_values(output):
+    """Return each target's figure, having checked that its verdict follows from that figure."""
+    rows = re.findall(r"\| ([\d.,]+) \| (at least|at most|under) ([\d.]+) \| (\w+) \|", output)
+    values = []
+    for figure, relation, limit, verdict in rows:
+        values.append(float(figure.replace(",", "")))
+        assert values[-1] > 0
+        if values[-1] != float(limit):  # the printed figure is rounded
+            is_met = (values[-1] > float(limit)) == (relation == "at least")
+            assert verdict == ("met" if is_met else "missed"), figure
+    return values
+
+
 @pytest.mark.stand_in
 def test_the_gpu_benchmark_reports_no_bandwidth_on_the_stand_in(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpu"])
@@ -47,7 +60,7 @@ def test_the_gpu_benchmark_takes_every_route_and_finds_its_bytes_whole():
 def test_the_pipeline_benchmark_gives_a_verdict_on_every_row():
     command = [sys.executable, "-m", "benchmarks.pipeline", "--quick", "--released", sys.executable]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert len(re.findall(r"\| (met|missed) \|", output)) == 16 and "not a GPU" in output
+    assert len(judged_values(output)) == 18 and "not a GPU" in output
 
 
 def test_the_target_is_judged_by_the_worst_of_the_large_pieces():
@@ -70,4 +83,5 @@ def test_the_planning_benchmark_submits_its_ten_thousand_pieces():
     command = [sys.executable, "-m", "benchmarks.planning", "--quick"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "25 layers apart" in output and "layers adjacent" in output
-    assert re.search(r"\| [\d.]+ \| under 0.5 \| (met|missed) \|", output)
+    medians = [float(each) for each in re.findall(r"\| ([\d.]+) \(", output)]
+    assert judged_values(output) == [pytest.approx(max(medians), rel=0.02)], "the slowest case"

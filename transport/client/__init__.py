@@ -1,1 +1,1 @@
-"""A client's end of the protocol: its socket, its state machine, and the thread that drives it."""
+"""A client's end of the protocol. Read `transfer`, `connection` and `session`, in that order."""

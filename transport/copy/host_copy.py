@@ -1,4 +1,4 @@
-"""Run a plan on the CPU, through the C copier if it was built."""
+"""The copier for host memory. It runs a plan in C, or in a plain loop if that was not built."""
 
 import ctypes
 import functools
@@ -22,12 +22,16 @@ _THREADS = min(4, len(os.sched_getaffinity(0)))  # more only take memory bandwid
 
 
 def start_helpers() -> None:
-    """They stay for the life of the process. Without them, the thread that waits does it all."""
+    """Start the threads that share each copy, and stay for the life of the process.
+
+    Without them, the thread that waits for a copy does all of it.
+    """
     if _native:
         _native.start(_THREADS - 1)
 
 
 def submit(plan: Plan, helped: bool = True) -> Wait:
+    """Start a plan. If it is not `helped`, the thread that calls the wait copies alone."""
     if _native:
         return functools.partial(_native.wait, _native.submit(*plan, helped))
     return functools.partial(_copy_plainly, plan)

@@ -1,8 +1,16 @@
-"""One description for every paged KV layout.
+"""One description for every layout of paged KV, and the step from block ids to a plan.
 
-A cache group is a list of regions. Block `b` is `length` bytes at `address + b * block_stride` in
-each of them, and its bytes in L1 are those runs in order. Merging neighbours leaves that order as
-it is, so clients whose tensors lie differently in memory still agree on it.
+Engines lay out their KV in many ways, but a block is always some runs of bytes, and each run lies a
+fixed distance from the same run of the next block. Such a run is a *region*. With K and V in two
+tensors, for example, a block has two:
+
+    K:  | block 0 | block 1 | block 2 |     region 0
+    V:  | block 0 | block 1 | block 2 |     region 1
+    block 1 in L1:  | K of block 1 | V of block 1 |
+
+So a cache group is a list of regions. Block `b` is `length` bytes at `address + b * block_stride`
+in each of them, and its bytes in L1 are those runs in order. Regions that touch are merged. That
+leaves the order as it is, so clients whose tensors lie differently in memory still agree on it.
 """
 
 from collections.abc import Sequence
@@ -37,17 +45,19 @@ class Strided(NamedTuple):
 
 
 class Regions(NamedTuple):
+    """The regions of one cache group, as three columns with a row for each region."""
+
     addresses: Ints
     block_strides: Ints
     lengths: Ints
 
     @classmethod
     def of(cls, tensors: Sequence[Strided]) -> "Regions":
-        """Describe distinct tensors, in order."""
+        """Find the regions of some tensors, in their order. No two may be the same memory."""
         tables, rows = [np.empty((0, 4), np.int64)], 0
         for tensor in tensors:
             tables.append(_merged(_regions_of(tensor)))
-            rows += len(tables[-1]) - 1  # its first may yet merge with the last one's last
+            rows += len(tables[-1]) - 1  # its first region may yet merge with the one before
             _check_count(rows)
         addresses, strides, lengths, _ = _merged(np.concatenate(tables)).T.copy()
         _check_count(len(addresses))
@@ -58,7 +68,9 @@ class Regions(NamedTuple):
         return int(self.lengths.sum())
 
     def pieces(self, block_ids: Ints) -> Pieces:
+        """Return where the bytes of these blocks lie, in the order in which L1 holds them."""
         if len(self.lengths) == 1 and self.lengths[0] == self.block_strides[0]:
+            # The blocks lie end to end, so each run of consecutive ids is a single piece.
             starts = np.flatnonzero(np.diff(block_ids, prepend=-2) != 1)
             run_blocks = np.diff(starts, append=len(block_ids))
             addresses = self.addresses + block_ids[starts] * self.lengths
@@ -69,6 +81,8 @@ class Regions(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedMemory:
+    """All of a client's KV memory: the regions of each cache group."""
+
     groups: tuple[Regions, ...]
     num_blocks: int
     on_gpu: bool = False
@@ -79,7 +93,8 @@ class PagedMemory:
         return tuple(group.block_bytes for group in self.groups)
 
     def check_block_ids(self, block_ids: Ints) -> None:
-        outside = block_ids[block_ids.view(np.uint64) >= self.num_blocks]  # negative ones too
+        # Read as unsigned, a negative id is vast, so one comparison finds both kinds.
+        outside = block_ids[block_ids.view(np.uint64) >= self.num_blocks]
         if len(outside):
             raise Error(
                 f"block id {outside[0]} is out of range; "
@@ -87,7 +102,7 @@ class PagedMemory:
             )
 
     def pieces(self, block_ids: Sequence[Ints]) -> Pieces:
-        """The stream of the given blocks, one group after another."""
+        """Return where the bytes of the given blocks lie, one group after another."""
         if len(block_ids) != len(self.groups):
             raise Error(f"give block ids for each of the {len(self.groups)} cache groups")
         for ids in block_ids:
@@ -95,15 +110,17 @@ class PagedMemory:
         parts = [group.pieces(ids) for group, ids in zip(self.groups, block_ids, strict=True)]
         if len(parts) == 1:
             return parts[0]
-        return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+        addresses = np.concatenate([part.addresses for part in parts])
+        return Pieces(addresses, np.concatenate([part.sizes for part in parts]))
 
     def plan(
         self, direction: Direction, block_ids: Sequence[Ints], extents: bytes, span: Span
     ) -> Plan:
-        """Pair the blocks with extents of the span."""
-        if _native_plan and (
-            columns := _native_plan(self.groups, self.num_blocks, block_ids, extents, *span)
-        ):
+        """Plan the copy between these blocks and a lease's extents, which are offsets in `span`."""
+        columns = None
+        if _native_plan:
+            columns = _native_plan(self.groups, self.num_blocks, block_ids, extents, *span)
+        if columns:
             blocks, host, sizes = np.frombuffer(columns, np.int64).reshape(3, -1)
         else:  # the same by numpy, which also names the fault in whatever the C planner refuses
             blocks, host, sizes = pair(self.pieces(block_ids), Pieces.from_extents(extents, span))
@@ -111,6 +128,7 @@ class PagedMemory:
 
 
 def _merged(table: Ints) -> Ints:
+    """Join each region to the one before it, where the two touch in every block."""
     addresses, strides, lengths, storages = table.T
     first = np.ones(len(table), bool)
     first[1:] = (
@@ -124,6 +142,11 @@ def _merged(table: Ints) -> Ints:
 
 
 def _regions_of(tensor: Strided) -> Ints:
+    """Return a row for each region: its address, block stride, length and storage.
+
+    The innermost dimensions that are contiguous make up one region. Every index into the other
+    dimensions starts another.
+    """
     _check_no_overlap(tensor)
     dims, length = tensor.inner_order(), tensor.item_bytes
     while dims and tensor.strides[dims[-1]] == length:
@@ -138,6 +161,7 @@ def _regions_of(tensor: Strided) -> Ints:
 
 
 def _check_no_overlap(tensor: Strided) -> None:
+    """Each stride must step over all that the smaller strides reach."""
     dims = tensor.inner_order() + ([0] if tensor.shape[0] > 1 else [])
     reach = tensor.item_bytes
     for dim in sorted(dims, key=lambda d: tensor.strides[d]):

@@ -1,4 +1,13 @@
-"""Copy plans: two lists of pieces that hold the same byte stream, paired up."""
+"""Copy plans, which say what to copy where, whoever then does the copying.
+
+Each side of a copy holds the same stream of bytes, scattered in its own way: over the engine's
+blocks, or over the extents of a lease in L1. A plan cuts the stream wherever either side does, so
+that each of its pieces is contiguous on both sides.
+
+    blocks   |-----|-----|-----|-----|
+    extents  |--------|--------------|
+    plan     |-----|--|--|-----|-----|
+"""
 
 import enum
 from collections.abc import Callable
@@ -18,7 +27,7 @@ class Direction(enum.StrEnum):
 
 
 class Span(NamedTuple):
-    """Host memory that extents point into."""
+    """A range of host memory, such as L1. An extent is an offset into it, and a size."""
 
     address: int
     size_bytes: int
@@ -37,6 +46,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def from_extents(cls, extents: bytes, span: Span) -> "Pieces":
+        """Turn the packed extents of a grant into addresses, having checked that they fit."""
         if len(extents) % 16 == 0:
             offsets, sizes = np.frombuffer(extents, "<i8").reshape(-1, 2).T
             if ((offsets >= 0) & (sizes > 0) & (sizes <= span.size_bytes - offsets)).all():
@@ -49,9 +59,11 @@ class Pieces(NamedTuple):
         return int(self.sizes.sum())
 
     def split(self, origin: int, step_bytes: int) -> "Pieces":
-        """The same stream, with no piece across an address `origin + n * step_bytes`."""
+        """Cut the pieces at every address `origin + n * step_bytes`."""
+        # For each piece, the step in which it begins and how many steps it touches.
         first = (self.addresses - origin) // step_bytes
         counts = (self.addresses + self.sizes - 1 - origin) // step_bytes - first + 1
+        # For each new piece, the step in which it lies.
         steps = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
         edges = origin + steps * step_bytes
         starts = np.maximum(np.repeat(self.addresses, counts), edges)
@@ -60,6 +72,8 @@ class Pieces(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """Piece `i` copies `sizes[i]` bytes from `sources[i]` to `destinations[i]`."""
+
     destinations: Ints
     sources: Ints
     sizes: Ints
@@ -68,18 +82,24 @@ class Plan(NamedTuple):
         return Plan(self.destinations[start:end], self.sources[start:end], self.sizes[start:end])
 
     def toward(self, direction: Direction) -> "Plan":
-        """Given the plan of a load."""
+        """Take this as the plan of a load, and return the plan for `direction`."""
         if direction is Direction.LOAD:
             return self
         return Plan(self.sources, self.destinations, self.sizes)
 
 
-Wait = Callable[[], None]  # returns or raises only when its copy has ended
-Copier = Callable[[Plan], Wait]  # starts a plan, behind those that it has been given
+# A wait returns or raises only when its copy has ended.
+Wait = Callable[[], None]
+# A copier starts a plan, behind those that it has been given, and returns the wait for it.
+Copier = Callable[[Plan], Wait]
 
 
 def pair(destination: Pieces, source: Pieces) -> Plan:
-    """Cut the stream wherever either side does."""
+    """Plan the copy from one scattering of a stream to another.
+
+    The side with more pieces is called fine, and the other coarse. An "end" is the position in the
+    stream at which a piece ends. The plan's pieces are the fine ones, cut at the coarse ends.
+    """
     swapped = len(destination.sizes) < len(source.sizes)
     fine, coarse = (source, destination) if swapped else (destination, source)
     fine_ends, coarse_ends = fine.sizes.cumsum(), coarse.sizes.cumsum()
@@ -92,12 +112,13 @@ def pair(destination: Pieces, source: Pieces) -> Plan:
     holder = fine_ends.searchsorted(coarse_ends)
     inside = fine_ends[holder] != coarse_ends
     fine_addresses, sizes, ends = fine.addresses, fine.sizes, fine_ends
-    if inside.any():
+    if inside.any():  # some coarse ends fall inside a fine piece, which becomes two
         holder, cuts = holder[inside], coarse_ends[inside]
         after_cuts = (fine.addresses[holder] + fine.sizes[holder]) - (fine_ends[holder] - cuts)
         fine_addresses = np.insert(fine_addresses, holder + 1, after_cuts)
         ends = np.insert(fine_ends, holder, cuts)
         sizes = np.diff(ends, prepend=0)
+    # Each piece now lies within one coarse piece, at its own offset in the stream.
     counts = np.diff(ends.searchsorted(coarse_ends), prepend=-1)
     coarse_addresses = np.repeat(coarse.addresses + coarse.sizes - coarse_ends, counts)
     coarse_addresses += ends

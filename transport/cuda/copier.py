@@ -1,4 +1,4 @@
-"""Run a plan by DMA, and wait for work that is already queued on a stream."""
+"""The copier for GPU memory, which runs a plan by DMA, and the fences that it waits on."""
 
 import contextlib
 import ctypes
@@ -82,13 +82,17 @@ class Fences:
 
 
 class CudaCopier:
-    """One stream, for one of our own threads. No piece may cross the edge of a pinned range."""
+    """A `Copier` with a CUDA stream of its own, for one of kvshm's threads.
+
+    It hands the driver a plan's pieces in batches, or one by one if the driver has no batch call.
+    No piece may cross the edge of a pinned range.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device, self._fences = device, Fences(device)
         self._batch = _find_batch_call() if copy_mode() == "batch" else None
         self._in_flight = 0
-        self._failure = ""  # which counts for all the plans in flight: any may have been its cause
+        self._failure = ""  # it fails every plan in flight, since any of them may be its cause
         with device.current():
             flags = int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._stream = call("cuStreamCreate", flags)
@@ -122,7 +126,7 @@ class CudaCopier:
             raise CudaError(self._failure)
 
     def _drain(self, error: BaseException) -> None:
-        """Earlier batches may still run, and the caller is about to free their memory."""
+        """Wait for the batches that still run after a failure: their memory will be freed."""
         self._failure = str(error) or repr(error)
         api().cuStreamSynchronize(self._stream)
 
@@ -136,10 +140,12 @@ class CudaCopier:
         rest = (ctypes.byref(attributes), ctypes.byref(first), 1, ctypes.byref(failed))
         columns, pieces = np.array(plan, np.int64), len(plan.sizes)
         address, stream = columns.ctypes.data, int(self._stream)
+        column_bytes = columns.itemsize * pieces
         start, count = 0, BATCH_PIECES if self._in_flight else FIRST_BATCH_PIECES
         while start < pieces:
-            at = address + 8 * start
-            batch = at, at + 8 * pieces, at + 16 * pieces, min(count, pieces - start)
+            destinations = address + columns.itemsize * start
+            sources, sizes = destinations + column_bytes, destinations + 2 * column_bytes
+            batch = destinations, sources, sizes, min(count, pieces - start)
             check("cuMemcpyBatchAsync", self._batch(*batch, *rest, stream), _BATCH_REMEDY)
             start, count = start + count, min(2 * count, BATCH_PIECES)
 
@@ -157,6 +163,9 @@ def copy_mode() -> str:
 
 @functools.cache
 def _find_batch_call() -> Callable[..., int] | None:
-    """The binding's own wrapper takes lists of objects, which costs milliseconds a plan."""
+    """Find the driver's batch call, to call it with raw arrays.
+
+    The binding's own wrapper takes lists of objects, which costs milliseconds for each plan.
+    """
     status, address, _ = api().cuGetProcAddress(b"cuMemcpyBatchAsync", _BATCH_VERSION, 0)
     return _Batch(int(address)) if not status and address and int(address) else None

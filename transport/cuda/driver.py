@@ -11,7 +11,7 @@ from kvshm.shm_layout.errors import Error
 
 
 class CudaError(Error):
-    pass
+    """The CUDA driver is missing, or one of its calls has failed."""
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def check(name: str, status: int, remedy: str = "") -> None:
 
 
 def struct_bytes(value: Any, size_bytes: int) -> bytes:
-    """By address, since the fields of these structs differ between releases of the binding."""
+    """Read a struct by its address, since its fields differ between releases of the binding."""
     return ctypes.string_at(value.getPtr(), size_bytes)
 
 
@@ -89,11 +89,13 @@ class Device:
             _thread.device = self
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
+    """The device whose context kvshm has made current on each thread."""
+
     device: Device | None = None
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 _devices: dict[int, Device] = {}
 _devices_lock = threading.Lock()
 
@@ -108,7 +110,7 @@ def device_at(ordinal: int) -> Device:
 
 
 def device_with(uuid: bytes) -> Device:
-    """Ordinals differ with CUDA_VISIBLE_DEVICES; the UUID does not."""
+    """Find another process's GPU by its UUID, since ordinals differ with CUDA_VISIBLE_DEVICES."""
     for ordinal in range(call("cuDeviceGetCount")):
         if _uuid(ordinal) == uuid:
             return device_at(ordinal)
@@ -124,6 +126,9 @@ def _uuid(ordinal: int) -> bytes:
 
 
 def _relax_capture() -> Any:
-    """Without this, a call here could break a graph that another thread is capturing."""
+    """Keep this thread's calls from breaking a graph that another is capturing.
+
+    Return the mode that the thread had before.
+    """
     relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     return call("cuThreadExchangeStreamCaptureMode", relaxed)

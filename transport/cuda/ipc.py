@@ -23,7 +23,7 @@ _opened_lock = threading.Lock()
 
 
 def export_allocation(address: int) -> tuple[int, Allocation]:
-    """The base and the handle of the allocation around an address. Needs a current context."""
+    """Return the base and the handle of the allocation around an address, in a current context."""
     capable = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
     # The query itself fails on VMM addresses that are reserved but have no memory yet.
     status, exportable = api().cuPointerGetAttribute(capable, address)
@@ -41,6 +41,7 @@ def export_allocation(address: int) -> tuple[int, Allocation]:
 
 
 def export_memory(memory: PagedMemory, device: Device) -> CudaExport:
+    """Describe the memory to another process: its allocations, and each region's place in one."""
     addresses = np.concatenate([group.addresses for group in memory.groups])
     bases, allocations = [], []
     with device.current():

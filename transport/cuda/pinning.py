@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 class Pinner:
-    """Slices are small because a registration blocks the process's other CUDA calls."""
+    """Pins the slices of one span, each once. After a failure it pins no more, and copies go on.
+
+    Slices are small, because pinning one blocks all of the process's other CUDA calls.
+    """
 
     def __init__(self, span: Span, name: str) -> None:
         self.span, self._name = span, name

@@ -19,7 +19,10 @@ _lock = threading.Lock()
 
 @functools.cache
 def probe_memory(device: Device) -> int:
-    """Apart from the KV, which may be in use. Never freed, as a stopped server may have it open."""
+    """Return GPU memory for test copies, which must not touch KV that may be in use.
+
+    It is never freed, since a stopped server may still have it open.
+    """
     with device.current():
         return int(call("cuMemAlloc", 2 << 20))  # smaller ones would share their mapping
 

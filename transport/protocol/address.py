@@ -19,6 +19,8 @@ _FORM = re.compile(
 
 
 class Address(NamedTuple):
+    """Where a server listens: a TCP host and port, or a Unix socket."""
+
     host: str  # or the absolute path of a Unix socket, which has port 0
     port: int
 
@@ -31,7 +33,9 @@ class Address(NamedTuple):
             rest = f"[{rest}]"
         match = _FORM.fullmatch(rest)
         # A bare number is a port in the wrong place, which the resolver would read as an address.
-        if not match or (not _is_ipv6(match["v6"]) if match["v6"] else match["name"].isdigit()):
+        is_bare_number = match and match["name"] and match["name"].isdigit()
+        is_bad_ipv6 = match and match["v6"] and not _is_ipv6(match["v6"])
+        if not match or is_bare_number or is_bad_ipv6:
             raise Error(
                 f"{text!r} is not a server address; write it like {DEFAULT_URL} or ipc:///PATH"
             )
@@ -58,7 +62,7 @@ class Address(NamedTuple):
         )
 
     def resolve(self) -> list["Address"]:
-        """Numeric forms, IPv4 first, so that both ends mean the same by `localhost`."""
+        """Return its numeric forms, IPv4 first, so that both ends mean the same by `localhost`."""
         if self.path:
             return [self]
         try:

@@ -1,4 +1,8 @@
-"""The routes that the payload can take, fastest first."""
+"""The routes that KV can take between a client's tensors and L1, fastest first.
+
+To add one, write a module with its `open_client`, and its `open_server` if the server copies. Then
+add its record here, and its name to `Route` in `protocol/messages.py`.
+"""
 
 from kvshm.transport.protocol.leasing import CopyingSide
 from kvshm.transport.routes import cuda_ipc, mapped, ring

@@ -1,4 +1,10 @@
-"""`ring`: the client streams through a ring per direction while the server works the other side."""
+"""`ring`: the bytes pass through a small ring of slots in shared memory, one for each direction.
+
+For a store the client fills slots from its blocks while the server empties them into L1, and a load
+goes the other way. That is two copies, but they overlap, and the client never maps L1. Two
+semaphores count a ring's free and filled slots. Both sides must pass every slot of every transfer
+in the same order, so each slot is tagged with its lease, and a wrong tag ends the session.
+"""
 
 import collections
 import contextlib
@@ -30,7 +36,11 @@ _OUT_OF_STEP = "the two sides of a ring are out of step, as after a lost message
 
 
 class _Pump:
-    """One side of one ring. `check` raises to give up, and `quit` ends the session."""
+    """One side of one ring, which either fills its slots or empties them.
+
+    While it waits for the other side it calls `check`, which raises once the session has ended. If
+    it has to stop in the middle of a transfer, it calls `quit` to end the session.
+    """
 
     def __init__(
         self, ring: Ring, fills: bool, check: Callable[[], None], quit: Callable[[Exception], None]
@@ -42,18 +52,24 @@ class _Pump:
         self._in_step = True
 
     def run(self, lease: int, stream: Callable[[], Pieces]) -> None:
-        """After a copy has failed the slots go round empty, which keeps the two sides in step."""
+        """Move one transfer's bytes between the ring and `stream`, slot by slot.
+
+        After a copy has failed, the remaining slots go round without a copy. That keeps the two
+        sides in step, and the failure is raised at the end.
+        """
         in_flight: collections.deque[Wait | Error] = collections.deque()
         failures: list[Error] = []
 
         def end_oldest() -> None:
-            failures.extend(filter(None, [lane.end(in_flight.popleft())]))
+            if failure := lane.end(in_flight.popleft()):
+                failures.append(failure)
 
         try:
             self._check()
             if not self._in_step:
                 raise Error(_OUT_OF_STEP)
             for slot, part in self._parts(stream()):
+                # While no slot is to be had, finish the copies under way and pass their slots on.
                 while not _acquire(self._take, 0 if in_flight else _WAIT_S):
                     if in_flight:
                         end_oldest()
@@ -76,14 +92,19 @@ class _Pump:
             raise bare(failures[0])
 
     def _parts(self, stream: Pieces) -> list[tuple[int, Plan]]:
-        """Cut ahead of time: each slot's copy pushes the interpreter out of the CPU's cache."""
-        starts = np.arange(0, size_bytes := stream.size_bytes, SLOT_BYTES)
+        """Return the slots that the stream will take, each with the plan of its copy.
+
+        They are all planned first, since each copy pushes the interpreter out of the CPU's cache.
+        """
+        size_bytes = stream.size_bytes
+        starts = np.arange(0, size_bytes, SLOT_BYTES)
         slots = (self.ring.next_slot + np.arange(len(starts))) % SLOTS
         self.ring.next_slot = (self.ring.next_slot + len(starts)) % SLOTS
         sizes = np.minimum(SLOT_BYTES, size_bytes - starts)
-        ends = Pieces(self.ring.address + slots * SLOT_BYTES, sizes), stream
-        plan = pair(*ends) if self._fills else pair(*reversed(ends))
-        firsts = np.flatnonzero((plan.sizes.cumsum() - plan.sizes) % SLOT_BYTES == 0).tolist()
+        in_ring = Pieces(self.ring.address + slots * SLOT_BYTES, sizes)
+        plan = pair(in_ring, stream) if self._fills else pair(stream, in_ring)
+        offsets = plan.sizes.cumsum() - plan.sizes
+        firsts = np.flatnonzero(offsets % SLOT_BYTES == 0).tolist()  # the pieces that begin a slot
         parts = [plan.part(*span) for span in itertools.pairwise([*firsts, len(plan.sizes)])]
         return list(zip(slots.tolist(), parts, strict=True))
 
@@ -112,9 +133,11 @@ class _RingEnd:
 def open_client(
     resources: ClientResources, register: Register, memory: PagedMemory, device: Device | None
 ) -> RouteEnd:
+    """Open the rings that the server makes, and send a page there and back as the test copy."""
+
     def check() -> None:
         resources.check()
-        if probed.done():
+        if probed.done():  # the server may have refused its part in the test copy
             probed.result()
 
     def blocks(extents: bytes, block_ids: Sequence[Ints]) -> Pieces:
@@ -151,6 +174,7 @@ def open_client(
 
 
 def open_server(register: Register, resources: ServerResources) -> tuple[RouteEnd, Wait]:
+    """Make the two rings. The server's part in the test copy is to send the page back."""
     pumps = {}
     for direction in Direction:
         ring = Ring.create(
@@ -159,7 +183,7 @@ def open_server(register: Register, resources: ServerResources) -> tuple[RouteEn
         resources.on_close.callback(ring.close)
         resources.on_close.callback(ring.unlink)
         pumps[direction] = _Pump(ring, direction is Direction.LOAD, resources.check, lambda _: None)
-        if register.runs_dma:  # which one thread cannot keep up with
+        if register.runs_dma:  # one thread cannot keep up with DMA, so it gets helpers
             pumps[direction].copier = host_copy.submit
 
     def echo() -> None:

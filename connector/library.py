@@ -29,7 +29,6 @@ from kvshm.transport.client.session import ask_once
 from kvshm.transport.copy.plan import Ints
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import DEFAULT_URL, Address
-from kvshm.transport.routes.route import Direct
 
 if TYPE_CHECKING:
     import numpy as np
@@ -177,8 +176,7 @@ class Client:
         session = own.link.get()
         if not (session.route and session.route.may_map_l1):
             raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
-        end = session.route_end
-        pool = end.pool if isinstance(end, Direct) else Pool.open(session.epoch)
+        pool = session.map_l1()
         with session.borrow() as borrow:
             found = session.call(retrieve, m.Found, borrow=borrow)
             yield _chunk_views(pool, found.extents, own.namespace.groups[0])

@@ -22,9 +22,10 @@ from typing import Any
 
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.key import KeySegment
+from kvshm.shm_layout.pool import Pool
 from kvshm.transport.client.channel import A, Channel, expect, greet, silence
 from kvshm.transport.client.connection import SILENCE_S, Borrow, Connection, State
-from kvshm.transport.client.future import LockFreeFuture
+from kvshm.transport.client.future import LockFreeFuture, run_aside
 from kvshm.transport.client.runtime import REAL, Runtime
 from kvshm.transport.client.transfer import Transfer
 from kvshm.transport.copy.paged import PagedMemory
@@ -35,7 +36,7 @@ from kvshm.transport.latch import Latch
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.leasing import granted_blocks
-from kvshm.transport.routes.route import ClientResources, Route, RouteEnd
+from kvshm.transport.routes.route import ClientResources, Direct, Route, RouteEnd
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Session:
         self._timeout_s, self._runtime = timeout_s, runtime
         self._inbox: collections.deque[Callable[[], object]] = collections.deque()
         self._lanes: dict[Direction, Lane] = {}
+        self._pool: Pool | None = None  # its mapping of L1, once a view has needed one
         self._pid = os.getpid()
         self._lock = threading.Lock()
         with self._lock, contextlib.ExitStack() as stack:
@@ -181,6 +183,15 @@ class Session:
         finally:
             if os.getpid() == self._pid:
                 self._post(self._connection.end_borrow, borrow)
+
+    def map_l1(self) -> Pool:
+        """Return a mapping of L1, which is the route's own if that has one."""
+        end, pool = self.route_end, self._pool
+        if isinstance(end, Direct):
+            return end.pool
+        if not pool:
+            pool = self._pool = run_aside("map", functools.partial(Pool.open, self.epoch))
+        return pool
 
     def end(self, reason: BaseException) -> None:
         """End it in the background. Its transfers fail with `reason`."""
@@ -309,7 +320,8 @@ class Session:
                     self._driver.wake()
 
     def _close(self) -> None:
-        self._lanes, self.route_end = {}, None  # a lane's thread ends when the lane is dropped
+        self._lanes = {}  # a lane's thread ends when the lane is dropped
+        self.route_end = self._pool = None
         try:
             self._resources.close()
         except Exception as error:

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import releases
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600)]
 
 _HERE = Path(__file__).parent
 _FILES = sorted(_HERE.glob("check_*.py"))
@@ -25,13 +25,13 @@ def _run(release, first_seed, seeds, *marks):
     """A run is a group, so one worker starts it, and it keeps that worker's core busy."""
     name = f"{release}-{seeds}-seeds"
     marks = [pytest.mark.xdist_group(name), *marks]
-    return pytest.param(release, f"{first_seed},{seeds}", id=name, marks=marks)
+    return pytest.param(release, range(first_seed, first_seed + seeds), id=name, marks=marks)
 
 
 _RUNS = [
-    *(_run(release, 0, 300, pytest.mark.timeout(900)) for release in ("0.32", "0.35")),
+    *(_run(release, 0, 300) for release in ("0.32", "0.35")),
     *(
-        _run(release, number * _SEEDS, _SEEDS, pytest.mark.timeout(3600), pytest.mark.full)
+        _run(release, number * _SEEDS, _SEEDS, pytest.mark.full)
         for number, release in enumerate(releases.RELEASES)
     ),
 ]
@@ -45,11 +45,15 @@ def results_of(tmp_path_factory):
     def run(release, seeds):
         path = tmp_path_factory.mktemp("simulation") / "results.xml"
         env = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        env |= {"KVSHM_TEST_VLLM": release, "KVSHM_TEST_SEEDS": seeds}
+        env |= {"KVSHM_TEST_VLLM": release, "KVSHM_TEST_SEEDS": f"{seeds.start},{len(seeds)}"}
         env = os.environ | env | releases.environment(release)
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=1200"]
         command += [f"--junit-xml={path}", "-o", "junit_logging=all", *_FILES]
-        return subprocess.run(command, cwd=_HERE.parents[1], env=env).returncode, path
+        try:
+            done = subprocess.run(command, cwd=_HERE.parents[1], env=env, timeout=3 * len(seeds))
+        except subprocess.TimeoutExpired:
+            return "timed out", path  # an exception would have each file's test start it again
+        return done.returncode, path
 
     return run
 

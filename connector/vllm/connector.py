@@ -15,10 +15,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from kvshm.connector.vllm.compat import probes, releases
 from kvshm.connector.vllm.model.layout import preferred_layout
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
+from kvshm.connector.vllm.scheduler.uncached import UncachedSide
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.side import Side
 from kvshm.connector.vllm.step_messages import Jobs, Progress
-from kvshm.connector.vllm.uncached import UncachedSide
 from kvshm.shm_layout.errors import Error
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
             _log_settings(vllm_config, settings)
         with self._uncached_on_error(vllm_config, report=is_scheduler):
             releases.check_version(vllm.__version__)
-            from kvshm.connector.vllm.scheduler.step import SchedulerSide
-            from kvshm.connector.vllm.worker import WorkerSide
+            from kvshm.connector.vllm.scheduler.caching import SchedulerSide
+            from kvshm.connector.vllm.worker.caching import WorkerSide
 
             facts = vllm_config, kv_cache_config, settings
             if is_scheduler:

@@ -22,7 +22,7 @@ from kvshm.connector.lookups import Answer, Lookups
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
-from kvshm.connector.vllm.scheduler.request import Placed
+from kvshm.connector.vllm.scheduler.request import RequestKeys
 from kvshm.transport.protocol.messages import KEY_BYTES, MAX_FOLLOWED, Changes, Follow, Namespace
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Chunk:
     key: bytes = b""  # the server's, once it is announced
 
 
-class Events:
+class KVEvents:
     def __init__(self, manager: Any, model: Model, namespaces: Namespaces, lookups: Lookups):
         self._manager, self._model = manager, model
         self._namespaces, self._lookups = namespaces, lookups
@@ -60,7 +60,7 @@ class Events:
         self._has_warned = False
         self.needs_a_step = False  # vLLM publishes only after one
 
-    def offer(self, request: Any, placed: Placed, chunks: int) -> None:
+    def offer(self, request: Any, placed: RequestKeys, chunks: int) -> None:
         """The server may have so many chunks of this request."""
         if not chunks or not self._namespaces.is_current(placed):
             return
@@ -154,7 +154,7 @@ class Events:
             log.warning("kvshm: routers are told of at most %d cached tokens at a time", MAX_TOKENS)
         return is_full
 
-    def _describe(self, request: Any, placed: Placed, chunk: int) -> _Chunk:
+    def _describe(self, request: Any, placed: RequestKeys, chunk: int) -> _Chunk:
         model, chunk_tokens = self._model, placed.blocks.chunk_tokens
         block_tokens = model.groups[self._group].block_tokens
         group = model.group_numbers[self._group]

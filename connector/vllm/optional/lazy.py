@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.model.groups import Model
-from kvshm.connector.vllm.scheduler.block_refs import Holds
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
-from kvshm.connector.vllm.scheduler.request import Placed
+from kvshm.connector.vllm.scheduler.pending_jobs import Holds
+from kvshm.connector.vllm.scheduler.request import RequestKeys
 from kvshm.connector.vllm.step_messages import StoreJob
 from kvshm.transport.copy.plan import Direction
 
@@ -39,7 +39,7 @@ def why_eager(config: Any, model: Model) -> str | None:
 class _Prompt:
     """As much of a finished request as its store needs."""
 
-    placed: Placed
+    placed: RequestKeys
     block_hashes: list[bytes]
     num_prompt_tokens: int
     on_stored: OnStored | None
@@ -62,7 +62,12 @@ class LazyStores:
         self._largest_step_blocks = 0
 
     def remember(
-        self, request: Any, placed: Placed, tables: Any, chunks: int, on_stored: OnStored | None
+        self,
+        request: Any,
+        placed: RequestKeys,
+        tables: Any,
+        chunks: int,
+        on_stored: OnStored | None,
     ) -> None:
         prompt = _Prompt(placed, request.block_hashes, request.num_prompt_tokens, on_stored)
         table = tables[self._model.group_numbers[0]]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm.keys.identity import digest
 from kvshm.connector.vllm.optional import hints
-from kvshm.connector.vllm.scheduler.request import Placed, Tracked
+from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import EndRetention, Retain, Retention
 
@@ -19,7 +19,7 @@ class Retentions:
     def __init__(self, lookups: Lookups, model: str) -> None:
         self._lookups, self._model = lookups, model
 
-    def follow_hints(self, tracked: Tracked, under_way: Iterable[Tracked]) -> None:
+    def follow_hints(self, tracked: RequestState, under_way: Iterable[RequestState]) -> None:
         try:
             leases = hints.parse(tracked.request)
         except Error as error:  # a hint is only a wish, so the request is cached all the same
@@ -34,7 +34,7 @@ class Retentions:
             for each in under_way:
                 each.retentions = [kept for kept in each.retentions if kept.name != name]
 
-    def finish(self, tracked: Tracked, placed: Placed) -> None:
+    def finish(self, tracked: RequestState, placed: RequestKeys) -> None:
         """The time counts from now, and covers chunks that were there before."""
         blocks, request = placed.blocks, tracked.request
         chunks = max(blocks.prompt_chunks(request), placed.stored_chunks)

@@ -4,14 +4,14 @@ import functools
 from typing import Any
 
 from kvshm.connector.vllm.model.groups import Model
-from kvshm.connector.vllm.scheduler.block_refs import Holds
-from kvshm.connector.vllm.scheduler.request import State, Tracked
+from kvshm.connector.vllm.scheduler.pending_jobs import Holds
+from kvshm.connector.vllm.scheduler.request import RequestState, State
 from kvshm.transport.copy.plan import Direction
 
 
 class Admission:
     def __init__(self, model: Model, pool: Any, holds: Holds) -> None:
-        self.parked: dict[str, Tracked] = {}  # LOADING or LOADED
+        self.parked: dict[str, RequestState] = {}  # LOADING or LOADED
         # Streaming-input sessions hold blocks in the same way. In a full pool a load and a stream
         # could each wait for the other's blocks for ever, so the two never meet.
         self.streams: dict[str, Any] = {}
@@ -51,7 +51,9 @@ class Admission:
 class _Step:
     """What is found out once a step, if at all: vLLM may ask about every waiting request."""
 
-    def __init__(self, parked: dict[str, Tracked], streams: dict[str, Any], holds: Holds) -> None:
+    def __init__(
+        self, parked: dict[str, RequestState], streams: dict[str, Any], holds: Holds
+    ) -> None:
         self.has_queue = False  # a hit waits for room
         self._parked, self._streams, self._holds = parked, streams, holds
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.keys.identity import Adapters
-from kvshm.connector.vllm.scheduler.request import Tracked
+from kvshm.connector.vllm.scheduler.request import RequestState
 from kvshm.connector.vllm.settings import RequestOptions
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import Retention
@@ -30,7 +30,7 @@ class Eligibility:
                 "drop --enable-return-routed-experts, or use vLLM 0.33 or later"
             )
 
-    def track(self, request: Any) -> Tracked | None:
+    def track(self, request: Any) -> RequestState | None:
         """None for a request that runs uncached."""
         config = self._config
         if request.resumable:  # streaming input rewrites its own prompt
@@ -53,7 +53,7 @@ class Eligibility:
             log.warning("kvshm: request %r runs uncached: %s", request.request_id, error)
             return None
         limit = sys.maxsize if options.max_offload_tokens is None else options.max_offload_tokens
-        return Tracked(
+        return RequestState(
             request,
             adapter,
             is_private=not all(_is_named_by_content(config, item) for item in request.mm_features),
@@ -63,7 +63,7 @@ class Eligibility:
             tags=options.tags,
         )
 
-    def has_same_adapter(self, tracked: Tracked) -> bool:
+    def has_same_adapter(self, tracked: RequestState) -> bool:
         """Its files may have changed since the request arrived."""
         lora = tracked.request.lora_request
         return not lora or self._adapters.identify(lora) == tracked.adapter

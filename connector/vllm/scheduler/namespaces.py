@@ -10,7 +10,7 @@ from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm.keys.identity import digest
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.blocks import Blocks
-from kvshm.connector.vllm.scheduler.request import Placed, Tracked
+from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 from kvshm.connector.vllm.step_messages import Shard, Updates
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import EngineState, Namespace
@@ -35,19 +35,19 @@ class Namespaces:
         self.state: EngineState = "private" if model.why_private else "caching"
         self.reason, self.settings = model.why_private, model.settings(None)
 
-    def place(self, tracked: Tracked) -> Placed | None:
+    def place(self, tracked: RequestState) -> RequestKeys | None:
         """None while nothing can be cached."""
         if not (namespace := self._current()):
             return None
         if not tracked.placed or tracked.placed.engine_namespace is not namespace:
             own = _within(_within(namespace, tracked.adapter), tracked.tags)
             own = _within(own, self._secret if tracked.is_private else None)
-            tracked.placed = Placed(
+            tracked.placed = RequestKeys(
                 namespace, Blocks(self._model, self._pool, own, self._saves_decode)
             )
         return tracked.placed
 
-    def is_current(self, placed: Placed) -> bool:
+    def is_current(self, placed: RequestKeys) -> bool:
         return placed.engine_namespace is self._current()
 
     @property

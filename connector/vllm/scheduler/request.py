@@ -29,7 +29,7 @@ class State(enum.Enum):
     COMPUTING = enum.auto()
 
 
-class Question:
+class PendingLookup:
     """A lookup and its latest answer. A request that changes its length needs another."""
 
     def __init__(self, lookups: Lookups, lookup: Lookup) -> None:
@@ -71,19 +71,19 @@ class Question:
 
 
 @dataclass(slots=True, eq=False)
-class Placed:
+class RequestKeys:
     """A request within one namespace."""
 
     engine_namespace: Namespace
     blocks: Blocks
-    question: Question | None = None
+    question: PendingLookup | None = None
     stored_chunks: int = 0  # loaded, or offered to the server
     computed_chunks: int = 0  # as of the last store that was planned
     rewinds: int = 0  # how often a failed store has set those two back
 
 
 @dataclass(slots=True, eq=False)
-class Tracked:
+class RequestState:
     request: Any
     adapter: str | None
     is_private: bool  # its hashes mean something only within this engine
@@ -96,13 +96,13 @@ class Tracked:
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
     first_hit_at: float | None = None
-    placed: Placed | None = None
+    placed: RequestKeys | None = None
 
-    def storable_prompt_chunks(self, placed: Placed) -> int:
+    def storable_prompt_chunks(self, placed: RequestKeys) -> int:
         allowed_chunks = self.max_store_tokens // placed.blocks.chunk_tokens
         return min(placed.blocks.prompt_chunks(self.request), allowed_chunks)
 
-    def storable_chunks(self, placed: Placed, scheduled_tokens: int) -> int:
+    def storable_chunks(self, placed: RequestKeys, scheduled_tokens: int) -> int:
         """Once this step has computed so many more tokens."""
         blocks, tokens = placed.blocks, self.request.num_computed_tokens + scheduled_tokens
         limit = self.max_store_tokens // blocks.chunk_tokens

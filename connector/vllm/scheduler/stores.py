@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvshm.connector.vllm.compat import probes
-from kvshm.connector.vllm.optional.kv_events import Events
+from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, OnStored
-from kvshm.connector.vllm.scheduler.block_refs import Holds
 from kvshm.connector.vllm.scheduler.blocks import Offer
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
-from kvshm.connector.vllm.scheduler.request import Placed, State, Tracked
+from kvshm.connector.vllm.scheduler.pending_jobs import Holds
+from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState, State
 from kvshm.connector.vllm.step_messages import StoreJob
 from kvshm.transport.copy.plan import Direction
 
@@ -28,14 +28,14 @@ class Stores:
         eligibility: Eligibility,
         holds: Holds,
         lazy: LazyStores | None,
-        events: Events | None,
+        events: KVEvents | None,
     ) -> None:
         self._manager, self._namespaces, self._eligibility = manager, namespaces, eligibility
         self._holds, self._lazy, self._events = holds, lazy, events
         # Requests that may end before they are offered again. vLLM's own cache outlasts them.
-        self._rewound: collections.deque[Tracked] = collections.deque(maxlen=_MAX_FINISHED)
+        self._rewound: collections.deque[RequestState] = collections.deque(maxlen=_MAX_FINISHED)
 
-    def plan(self, output: Any, tracked_by_id: dict[str, Tracked]) -> Iterator[StoreJob]:
+    def plan(self, output: Any, tracked_by_id: dict[str, RequestState]) -> Iterator[StoreJob]:
         states = probes.handed_off_states(output)
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = tracked_by_id.get(request_id)
@@ -48,7 +48,7 @@ class Stores:
                 self._lazy.forget()
             yield from self._lazy.plan(output.total_num_scheduled_tokens)
 
-    def finish(self, tracked: Tracked) -> None:
+    def finish(self, tracked: RequestState) -> None:
         if not (self._lazy and self._is_lazy(tracked) and tracked.state is State.COMPUTING):
             return
         if (placed := self._place(tracked)) and self._eligibility.has_same_adapter(tracked):
@@ -61,19 +61,19 @@ class Stores:
         """Whether a load of so many tokens can have its blocks now, at no loss."""
         return not self._lazy or self._lazy.clear_the_way(tokens)
 
-    def _on_stored(self, request: Any, placed: Placed) -> OnStored | None:
+    def _on_stored(self, request: Any, placed: RequestKeys) -> OnStored | None:
         return functools.partial(self._events.offer, request, placed) if self._events else None
 
-    def _is_lazy(self, tracked: Tracked) -> bool:
+    def _is_lazy(self, tracked: RequestState) -> bool:
         return bool(self._lazy and not tracked.retentions)
 
-    def _place(self, tracked: Tracked) -> Placed | None:
+    def _place(self, tracked: RequestState) -> RequestKeys | None:
         is_current = tracked.generation == self._namespaces.generation
         may_store = is_current and self._eligibility.stores and tracked.max_store_tokens
         return self._namespaces.place(tracked) if may_store else None
 
     def _offer(
-        self, tracked: Tracked, placed: Placed, scheduled_tokens: int, states: Any
+        self, tracked: RequestState, placed: RequestKeys, scheduled_tokens: int, states: Any
     ) -> Iterator[StoreJob]:
         computed_chunks = tracked.storable_chunks(placed, scheduled_tokens)
         if computed_chunks <= placed.computed_chunks and not states:
@@ -99,7 +99,7 @@ class Stores:
                 yield from self._job(tracked, placed, offers, end)
 
     def _job(
-        self, tracked: Tracked, placed: Placed, offers: list[Offer], end: int
+        self, tracked: RequestState, placed: RequestKeys, offers: list[Offer], end: int
     ) -> Iterator[StoreJob]:
         placed.stored_chunks = max(end, placed.stored_chunks)
         store, block_ids = placed.blocks.store(tracked.request, offers, end)
@@ -111,7 +111,7 @@ class Stores:
             number = self._holds.take(Direction.STORE, block_ids, rewind, on_end)
             yield StoreJob(number, store, block_ids)
 
-    def _rewind(self, tracked: Tracked, placed: Placed, rewinds_at_planning: int) -> None:
+    def _rewind(self, tracked: RequestState, placed: RequestKeys, rewinds_at_planning: int) -> None:
         """To the start, since the head may be what is missing. The server skips what it has."""
         if rewinds_at_planning == placed.rewinds < _MAX_REWINDS:  # one stall fails several pieces
             placed.rewinds += 1

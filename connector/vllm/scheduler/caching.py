@@ -15,14 +15,14 @@ from kvshm.connector import engine
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.model import drafts
 from kvshm.connector.vllm.model.groups import Model
-from kvshm.connector.vllm.optional.kv_events import Events
+from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.optional.retention import Retentions
 from kvshm.connector.vllm.scheduler.admission import Admission
-from kvshm.connector.vllm.scheduler.block_refs import Holds
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
-from kvshm.connector.vllm.scheduler.request import Placed, Question, State, Tracked
+from kvshm.connector.vllm.scheduler.pending_jobs import Holds
+from kvshm.connector.vllm.scheduler.request import PendingLookup, RequestKeys, RequestState, State
 from kvshm.connector.vllm.scheduler.stores import Stores
 from kvshm.connector.vllm.scheduler.suspect_blocks import Doubts
 from kvshm.connector.vllm.settings import Settings
@@ -57,7 +57,7 @@ class SchedulerSide(Side):
             lazy = LazyStores(model, pool, self._namespaces, self._holds)
         self._events = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            self._events = Events(manager, model, self._namespaces, self._lookups)
+            self._events = KVEvents(manager, model, self._namespaces, self._lookups)
         self._stores = Stores(
             manager, self._namespaces, self._eligibility, self._holds, lazy, self._events
         )
@@ -65,11 +65,11 @@ class SchedulerSide(Side):
         self._longest_drafted = drafts.longest_drafted(config)
         self._undrafted, self._rewritten = Doubts(model.hash_tokens), Doubts(model.hash_tokens)
         self._stats = Recorder()
-        self._tracked: dict[str, Tracked] = {}
+        self._tracked: dict[str, RequestState] = {}
         self._scheduler: Any = None
         self._has_other_members = False
         self._loads: list[LoadJob] = []  # of the step being scheduled
-        self._admitted: list[Tracked] = []  # in that step, with no load of ours
+        self._admitted: list[RequestState] = []  # in that step, with no load of ours
         self._describe()
 
     def meet(self, scheduler: Any) -> None:
@@ -233,7 +233,7 @@ class SchedulerSide(Side):
         reason = own.reason or self._eligibility.limit
         self._lookups.describe(engine.engine_report(own.state, reason, ranks, own.settings))
 
-    def _loadable_tokens(self, tracked: Tracked, now: float) -> int | None:
+    def _loadable_tokens(self, tracked: RequestState, now: float) -> int | None:
         if self._namespaces.is_about_to_open:
             return None  # neither a load nor a store can be planned yet
         if not self.may_load(tracked.request) or not (placed := self._namespaces.place(tracked)):
@@ -250,17 +250,17 @@ class SchedulerSide(Side):
         is_clear = self._stores.clear_the_way(tokens)
         return tokens if is_clear or now > tracked.first_hit_at + _LAZY_WAIT_S else None
 
-    def _question(self, request: Any, placed: Placed) -> Question:
+    def _question(self, request: Any, placed: RequestKeys) -> PendingLookup:
         """For the request as it is now: another connector may have shortened its prompt."""
         blocks = placed.blocks
         chunks = blocks.longest_hit_chunks(request)
         if not placed.question or placed.question.asked_chunks != chunks:
             wait_s = CONSUMER_WAIT_S if self._role == "kv_consumer" else 0.0
             lookup = Lookup(blocks.namespace, blocks.keys(request, chunks), wait_s=wait_s)
-            placed.question = Question(self._lookups, lookup)
+            placed.question = PendingLookup(self._lookups, lookup)
         return placed.question
 
-    def _plan_load(self, tracked: Tracked, tables: Any, tokens: int) -> LoadJob:
+    def _plan_load(self, tracked: RequestState, tables: Any, tokens: int) -> LoadJob:
         """Unless vLLM has allocated for the very hit that it was offered, the job fails."""
         request, placed, planned = tracked.request, tracked.placed, None
         if placed and tracked.state is State.OFFERED and tokens == tracked.offered_tokens:
@@ -272,12 +272,12 @@ class SchedulerSide(Side):
         number = self._holds.take(Direction.LOAD, block_ids, on_failure)
         return LoadJob(number, request.request_id, retrieve, block_ids, tokens)
 
-    def _load_failed(self, tracked: Tracked) -> None:
+    def _load_failed(self, tracked: RequestState) -> None:
         tracked.may_load, tracked.placed = False, None
         if not probes.FAILS_LOADS_BY_REQUEST:
             self._restart(self._scheduler, tracked)
 
-    def _restart(self, scheduler: Any, tracked: Tracked) -> None:
+    def _restart(self, scheduler: Any, tracked: RequestState) -> None:
         probes.restart(scheduler, tracked.request)
         tracked.placed = None
 

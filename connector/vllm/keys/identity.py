@@ -1,25 +1,21 @@
 """All that an engine's KV depends on, besides the request. When in doubt, nothing is shared."""
 
 import copy
-import dataclasses
-import enum
-import hashlib
 import logging
 import os
 import re
 import secrets
 from collections import OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import vllm
 import vllm.envs
 
 from kvshm.connector.attach import label
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.keys import built_with, fields
+from kvshm.connector.vllm.keys.encoding import PROVENANCE, digest, exact, plain
 from kvshm.connector.vllm.keys.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
 from kvshm.connector.vllm.keys.fingerprint import File, changed_since, fingerprint, list_files
 from kvshm.shm_layout.errors import Error
@@ -30,17 +26,9 @@ log = logging.getLogger(__name__)
 METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
 _MAX_ADAPTERS = 16384
 _WORD = re.compile(r"[\w.+-]{1,24}", re.ASCII)
-# The text of these tells all that they hold.
-_EXACT_TYPES = type(None), bool, int, float, str, bytes, torch.dtype
 # Other loaders take the weights from somewhere besides the model's own files.
 _FILE_LOADERS = """auto hf safetensors fastsafetensors instanttensor pt mistral gguf bitsandbytes
     sharded_state runai_streamer runai_streamer_sharded dummy"""
-# Where the model came from says nothing about it, and would keep copies of it apart.
-_PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
-
-
-def digest(*facts: object) -> bytes:
-    return hashlib.sha256(ascii(_plain(facts)).encode()).digest()
 
 
 class Identity(NamedTuple):
@@ -65,7 +53,7 @@ def as_settings(facts: dict[str, object]) -> dict[str, str]:
     items = list(facts.items())
     if rest := items[MAX_SETTINGS - 1 :]:
         items[MAX_SETTINGS - 1 :] = [("further settings", rest)]
-    texts = ((name, value, str(_plain(value))) for name, value in items)
+    texts = ((name, value, str(plain(value))) for name, value in items)
     return {
         label(name): text if _WORD.fullmatch(text) else f"#{digest(value).hex()[:8]}"
         for name, value, text in texts
@@ -151,7 +139,7 @@ def _by_name(
     named["prefix_caching_hash_algo"] = config.cache_config.prefix_caching_hash_algo
     named["PYTHONHASHSEED"] = os.environb.get(b"PYTHONHASHSEED")
     return named | {
-        f"config.json's {k}": value for k, value in model.items() if k not in _PROVENANCE
+        f"config.json's {k}": value for k, value in model.items() if k not in PROVENANCE
     }
 
 
@@ -168,7 +156,7 @@ def _additions(config: Any) -> dict[str, object]:
         found["draft_settings"] = fields.values(config, "keyed_for_drafts")
         found["draft_variables"] = _variables(DRAFT_VARIABLES)
         found["draft"] = digest(*_facts(_as_its_draft(config)))
-    return {name: _exact(value, name) for name, value in found.items()}
+    return {name: exact(value, name) for name, value in found.items()}
 
 
 def _variables(names: str) -> dict[str, object]:
@@ -232,41 +220,3 @@ def _started_ns(config: Any) -> int:
     """vLLM names an instance by the time at which it was configured, before any weights load."""
     time_ns = config.instance_id.partition("_")[0]  # a data-parallel rank may follow
     return int(time_ns) if time_ns.isdecimal() else 0  # if unknown, every file counts as changed
-
-
-def _exact(value: Any, name: str) -> object:
-    """Like `_plain`, for a value that may be anything: two that differ never get one form."""
-    if isinstance(value, enum.Enum):
-        return type(value).__name__, value.name
-    if type(value) in _EXACT_TYPES:
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        found = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return type(value).__name__, _exact(found, name)
-    if isinstance(value, Mapping):
-        return "mapping", sorted(ascii(_exact(item, name)) for item in value.items())
-    if isinstance(value, set | frozenset):
-        return "set", sorted(ascii(_exact(item, name)) for item in value)
-    if isinstance(value, list | tuple):
-        return "list", [_exact(item, name) for item in value]
-    raise Error(
-        f"vLLM's setting {name.lstrip('.')} holds a {type(value).__name__}, which cannot be "
-        "compared between engines; leave it unset"
-    )
-
-
-def _plain(value: Any) -> object:
-    """A form whose text is the same in every process."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        found = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return type(value).__name__, _plain(found)
-    if isinstance(value, Mapping):
-        items = ((str(k), _plain(v)) for k, v in value.items() if k not in _PROVENANCE)
-        return sorted(items, key=lambda item: item[0])
-    if isinstance(value, set | frozenset):
-        return sorted(map(ascii, map(_plain, value)))
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value

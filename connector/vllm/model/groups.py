@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.keys.encoding import Record, digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
-from kvshm.connector.vllm.keys.identity import as_settings, digest, identify
+from kvshm.connector.vllm.keys.identity import as_settings, identify
 from kvshm.connector.vllm.model.drafts import lookahead_tokens
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.step_messages import Shard
@@ -23,6 +24,15 @@ class CacheGroup:
     block_tokens: int
     reach_tokens: int | None  # how far back a hit needs this group; None is to the start
     recurrent: bool = False
+
+    def key_record(self) -> Record:
+        """The group as it enters keys. Stored objects depend on these strings."""
+        fields: dict[str, object] = {
+            "block_tokens": self.block_tokens,
+            "reach_tokens": self.reach_tokens,
+            "recurrent": self.recurrent,
+        }
+        return Record("CacheGroup", fields)
 
 
 class Model:
@@ -64,7 +74,8 @@ class Model:
         )
         identity = identify(config)
         self.why_private = identity.why_private
-        self._identity = digest(identity.digest, self.groups, self.hash_tokens, specs)
+        records = [group.key_record() for group in self.groups]
+        self._identity = digest(identity.digest, records, self.hash_tokens, specs)
         blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
         self._facts = identity.facts and identity.facts | blocks
 

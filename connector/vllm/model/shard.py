@@ -8,8 +8,8 @@ import torch
 
 from kvshm.connector import tensors
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
-from kvshm.connector.vllm.keys.identity import digest
 from kvshm.connector.vllm.model import replicas
 from kvshm.connector.vllm.step_messages import Shard
 from kvshm.shm_layout.errors import Error

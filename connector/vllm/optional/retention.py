@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from kvshm.connector.lookups import Lookups
-from kvshm.connector.vllm.keys.identity import digest
+from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.optional import hints
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 from kvshm.shm_layout.errors import Error

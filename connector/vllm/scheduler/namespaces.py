@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups
-from kvshm.connector.vllm.keys.identity import digest
+from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState

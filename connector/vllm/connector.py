@@ -1,61 +1,99 @@
-"""vLLM's hooks, each handed to the one side that this instance is: the scheduler's or a worker's.
+"""The class that vLLM loads: it hands each hook to the scheduler's side or to a worker's.
 
-The sides are imported late, so that a release which kvshm does not know can still start.
+vLLM makes one instance in its scheduler and one in each worker. Each side comes in two kinds. The
+caching kind does the work. The uncached kind offers and plans nothing, and only sees to the end of
+jobs that are under way. An instance starts with the uncached kinds, and returns to them for good
+when its model cannot be cached or anything in it fails (guard.py).
+
+The caching kinds are imported late, so that a release which kvshm does not know can still start.
 """
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvshm.connector.vllm.compat import probes, releases
+from kvshm.connector.vllm.compat import patches, probes, releases
+from kvshm.connector.vllm.guard import BadSetting, answering, explain, guarded
 from kvshm.connector.vllm.model.layout import preferred_layout
 from kvshm.connector.vllm.plugin import LMCACHE_NAME
-from kvshm.connector.vllm.scheduler.uncached import UncachedSide
+from kvshm.connector.vllm.scheduler.parked import ParkedRequests
+from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
+from kvshm.connector.vllm.scheduler.uncached import UncachedScheduler
 from kvshm.connector.vllm.settings import Settings
-from kvshm.connector.vllm.side import Side
-from kvshm.connector.vllm.step_messages import Jobs, Progress
+from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
+from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
+from kvshm.connector.vllm.worker.uncached import UncachedWorker
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.client.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-probes.wrap_configuration()  # as the plugin does, for an engine that names this module instead
+patches.wrap_configuration()  # as the plugin does, for an engine that names this module instead
 
 
 class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
+    is_kvshm = True  # how the wraps in compat/patches.py tell it from other connectors
     _cache_hit_source = probes.HOST_SOURCE
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    def __init__(
+        self, vllm_config: Any, role: Any, kv_cache_config: Any, runtime: Runtime | None = None
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
-        settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self.kvshm_side = Side()
-        self._open_scheduler: Callable[[Any], Side] | None = None  # until vLLM has its blocks
-        self._settings = settings
-        is_scheduler = role == KVConnectorRole.SCHEDULER
-        if is_scheduler:
-            _log_settings(vllm_config, settings)
-        with self._uncached_on_error(vllm_config, report=is_scheduler):
-            releases.check_version(vllm.__version__)
-            from kvshm.connector.vllm.scheduler.caching import SchedulerSide
-            from kvshm.connector.vllm.worker.caching import WorkerSide
+        self._settings = _parse_settings(vllm_config.kv_transfer_config)
+        self._runtime = runtime or Runtime()
+        self._is_scheduler = role == KVConnectorRole.SCHEDULER
+        self._has_given_up = False
+        self.scheduler_side = UncachedScheduler(PendingJobs(), ParkedRequests())
+        self.worker_side = UncachedWorker(AcceptedJobs(self._runtime))
+        self._start()
 
-            facts = vllm_config, kv_cache_config, settings
-            if is_scheduler:
-                probes.wrap_scheduler()
-                # vLLM's default would fail the user's request. It reads this after we return.
-                vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-                self._open_scheduler = partial(SchedulerSide, *facts)
-            else:
-                probes.wrap_worker(vllm_config)
-                self.kvshm_side = WorkerSide(*facts)
+    def give_up(self, error: Exception) -> None:
+        """Go on uncached, and say why in the log, the server's status and vLLM's metrics."""
+        if self._has_given_up:
+            return
+        self._has_given_up, reason = True, explain(error)
+        # The scheduler speaks for the engine, but a traceback exists only where it was raised.
+        if not isinstance(error, Error):
+            log.error("kvshm: this engine runs uncached: %s", reason, exc_info=error)
+        elif self._is_scheduler:
+            log.warning("kvshm: this engine runs uncached: %s", reason)
+        if not self._is_scheduler:
+            self.worker_side = self.worker_side.uncached(reason)
+            return
+        former, self.scheduler_side = self.scheduler_side, self.scheduler_side.uncached()
+        with contextlib.closing(former):
+            endpoint = self._settings.endpoint(self._vllm_config, self._runtime)
+            self.scheduler_side.report(endpoint, reason, _stats_recorder())
 
+    @guarded()
+    def _start(self) -> None:
+        if self._has_given_up:
+            return
+        config = self._vllm_config
+        if self._is_scheduler:
+            _log_settings(config, self._settings)
+        releases.check_version(vllm.__version__)
+        if self._is_scheduler:
+            patches.wrap_scheduler()
+            # vLLM's default would fail the user's request. It reads this after we return.
+            config.kv_transfer_config.kv_load_failure_policy = "recompute"
+            return  # the caching side needs vLLM's blocks, which come in `bind_kv_cache_manager`
+        from kvshm.connector.vllm.worker.caching import CachingWorker
+
+        patches.wrap_worker(config)
+        self.worker_side = CachingWorker(
+            config, self._kv_cache_config, self._settings, self._runtime
+        )
+
+    @guarded()
     def shutdown(self) -> None:
-        self.kvshm_side.close()
+        self.scheduler_side.close()
+        self.worker_side.close()
 
     # Configuration
 
@@ -68,84 +106,109 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         return True
 
     @classmethod
+    @answering(lambda: probes.kv_cache_access(exports=False))
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        exports = _is_supported() and _transport(kv_transfer_config) in ("auto", "cuda_ipc")
-        return probes.kv_cache_access(exports)
+        may_export = _parse_settings(kv_transfer_config).transport in ("auto", "cuda_ipc")
+        return probes.kv_cache_access(exports=may_export and _is_supported())
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         return True
 
     @classmethod
+    @answering(lambda: True)
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return _transport(kv_transfer_config) != "cuda_ipc"  # sleep needs VMM memory
+        return _parse_settings(kv_transfer_config).transport != "cuda_ipc"  # sleep needs VMM memory
 
     @classmethod
+    @answering()
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         return preferred_layout(vllm_config) if _is_supported() else None
 
     # The scheduler
 
+    @guarded()
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        open_side, self._open_scheduler = self._open_scheduler, None
-        if open_side:
-            with self._uncached_on_error(self._vllm_config, report=True):
-                self.kvshm_side = open_side(kv_cache_manager)
+        if self._has_given_up or self.scheduler_side.is_caching:
+            return
+        from kvshm.connector.vllm import optional
+        from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 
+        config, settings = self._vllm_config, self._settings
+        self.scheduler_side = side = CachingScheduler(
+            config, self._kv_cache_config, kv_cache_manager, settings, self._runtime
+        )
+        optional.plug_in(side, config, settings)
+
+    @guarded()
     def on_new_request(self, request: Any) -> None:
-        self.kvshm_side.arrive(request)
+        self.scheduler_side.on_new_request(request)
 
+    @guarded(bool)
     def may_load_async(self, request: Any) -> bool:
-        return self.kvshm_side.may_load(request)
+        return self.scheduler_side.may_load_async(request)
 
+    @guarded(lambda: (0, False))
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self.kvshm_side.offer(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        tokens = self.scheduler_side.get_num_new_matched_tokens(request, num_computed_tokens)
+        return tokens, bool(tokens)  # every load is asynchronous
 
+    @guarded()
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self.kvshm_side.admit(request, blocks.blocks, num_external_tokens)
+        self.scheduler_side.update_state_after_alloc(request, blocks, num_external_tokens)
 
+    @guarded(Jobs)
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
-        return self.kvshm_side.plan(scheduler_output)
+        return self.scheduler_side.build_connector_meta(scheduler_output)
 
+    @guarded()
     def update_connector_output(self, connector_output: Any) -> None:
-        self.kvshm_side.learn(connector_output)
+        self.scheduler_side.update_connector_output(connector_output)
 
+    @guarded(lambda: (False, None))
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self.kvshm_side.finish(request)
-        return False, None  # jobs hold their own references
+        self.scheduler_side.request_finished(request)
+        return False, None  # vLLM may free the blocks, since jobs take references of their own
 
     request_finished_all_groups = request_finished
 
+    @guarded(list)
     def take_events(self) -> list[Any]:
-        return self.kvshm_side.take_events()
+        return self.scheduler_side.take_events()
 
+    @guarded(bool)
     def has_pending_push_work(self) -> bool:
-        return self.kvshm_side.has_jobs()
+        return self.scheduler_side.has_pending_push_work()
 
+    @guarded(bool)
     def has_pending_block_frees(self) -> bool:
-        return self.kvshm_side.will_free_blocks()
+        return self.scheduler_side.has_pending_block_frees()
 
+    @guarded(lambda: True)
     def reset_cache(self) -> bool:
-        self.kvshm_side.reset()
+        self.scheduler_side.reset_cache()
         return True
 
     # A worker
 
+    @guarded()
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self.kvshm_side.register(kv_caches)
+        self.worker_side.register_kv_caches(kv_caches)
 
+    @guarded()
     def unregister_kv_caches(self) -> None:
-        self.kvshm_side.close()
+        self.worker_side.close()
 
+    @guarded()
     def restore_kv_caches(self) -> None:
-        self.kvshm_side.connect()
+        self.worker_side.restore_kv_caches()
 
+    @guarded()
     def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self.kvshm_side.accept(connector_metadata)
+        self.worker_side.bind_connector_metadata(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Loads have started by now: this hook may come after the whole forward pass."""
@@ -156,25 +219,54 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
         """Stores take whole blocks, after the step."""
 
+    @guarded()
     def wait_for_save(self) -> None:
-        self.kvshm_side.start_stores()
+        self.worker_side.wait_for_save()
 
+    @guarded(lambda: probes.transfer_results(set(), set()))
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return probes.transfer_results(*self.kvshm_side.results())
+        return probes.transfer_results(*self.worker_side.get_transfer_results())
 
+    @guarded(lambda: (None, None))
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         """Before 0.30. The scheduler's side learns of a failure from the rank's progress."""
-        return None, self.kvshm_side.results()[0]
+        return None, self.worker_side.get_transfer_results()[0]
 
+    @guarded()
     def build_connector_worker_meta(self) -> Progress | None:
-        return self.kvshm_side.take_progress()
+        return self.worker_side.build_connector_worker_meta()
+
+    # What vLLM has no hook for. The wraps in compat/patches.py call these.
+
+    @guarded()
+    def bind_scheduler(self, scheduler: Any) -> None:
+        self.scheduler_side.bind_scheduler(scheduler)
+
+    @guarded(Settled)
+    def settle_jobs(self) -> Settled:
+        return self.worker_side.settle_jobs()
+
+    @guarded()
+    def free_blocks_for_reset(self, reports: Sequence[Settled]) -> None:
+        self.scheduler_side.free_blocks_for_reset(reports)
+
+    @guarded()
+    def on_prefix_cache_emptied(self) -> None:
+        self.scheduler_side.on_prefix_cache_emptied()
+
+    @guarded()
+    def before_weights_change(self) -> None:
+        self.worker_side.before_weights_change()
 
     # Statistics
 
+    @guarded()
     def get_kv_connector_stats(self) -> Any:
-        return self.kvshm_side.take_stats()
+        side = self.scheduler_side if self._is_scheduler else self.worker_side
+        return side.get_kv_connector_stats()
 
     @classmethod
+    @answering()
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Any:
         if not _is_supported():
             return None
@@ -183,6 +275,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         return Stats(data or {})
 
     @classmethod
+    @answering()
     def build_prom_metrics(cls, *arguments: Any, **options: Any) -> Any:
         if not _is_supported():
             return None
@@ -190,38 +283,26 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
 
         return Metrics(*arguments, **options)
 
-    @contextlib.contextmanager
-    def _uncached_on_error(self, config: Any, report: bool) -> Iterator[None]:
-        try:
-            yield
-        except (Error, ImportError, AttributeError) as error:  # the last two: vLLM has changed
-            reason = error if isinstance(error, Error) else f"this vLLM is unlike others: {error!r}"
-            if report or not isinstance(error, Error):
-                log.warning("kvshm: this model runs uncached: %s", reason)
-            if report:
-                with contextlib.suppress(Error, AttributeError):  # the log has said it
-                    endpoint = self._settings.endpoint(config)
-                    self.kvshm_side = UncachedSide(endpoint, str(reason), _recorder())
 
+@answering()
+def _stats_recorder() -> Any:
+    """On a release that kvshm does not know, it reports nothing to vLLM's metrics."""
+    if not _is_supported():
+        return None
+    from kvshm.connector.vllm.stats import Recorder
 
-def _recorder() -> Any:
-    with contextlib.suppress(ImportError):
-        if _is_supported():
-            from kvshm.connector.vllm.stats import Recorder
-
-            return Recorder()
-    return None
+    return Recorder()
 
 
 def _is_supported() -> bool:
-    with contextlib.suppress(Error):
-        releases.check_version(vllm.__version__)
-        return True
-    return False
+    return releases.may_cache(vllm.__version__)
 
 
-def _transport(kv_transfer_config: Any) -> str:
-    return Settings.parse(kv_transfer_config.kv_connector_extra_config).transport
+def _parse_settings(kv_transfer_config: Any) -> Settings:
+    try:
+        return Settings.parse(kv_transfer_config.kv_connector_extra_config)
+    except Error as error:
+        raise BadSetting(str(error)) from None
 
 
 def _log_settings(config: Any, settings: Settings) -> None:

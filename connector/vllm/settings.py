@@ -14,6 +14,7 @@ from kvshm.connector.attach import parse_transport
 from kvshm.connector.engine import Endpoint
 from kvshm.connector.parsing import parse_count, parse_flag, parse_retention, parse_seconds
 from kvshm.shm_layout.errors import Error
+from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.protocol.address import DEFAULT_PORT, Address
 
 log = logging.getLogger(__name__)
@@ -147,9 +148,9 @@ class Settings:
             notices.append(f"the address settings disagree, and {address.url} is the one in use")
         return cls(address, notices=tuple(notices), **values)
 
-    def endpoint(self, config: Any) -> Endpoint:
+    def endpoint(self, config: Any, runtime: Runtime) -> Endpoint:
         names = config.model_config.model, str(config.kv_transfer_config.engine_id)
-        return Endpoint(self.address, self.mq_timeout, self.heartbeat_interval, *names)
+        return Endpoint(self.address, self.mq_timeout, self.heartbeat_interval, *names, runtime)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from kvshm.connector.vllm.guard import answering
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol.messages import EngineState
 
@@ -47,6 +48,7 @@ class Stats(KVConnectorStats):
             merged[name] = self.data[name] + other.data[name]
         return Stats(merged)
 
+    @answering(dict)
     def reduce(self) -> dict[str, int | float]:
         line: dict[str, int | float] = {}
         for name, value in sorted(self.data.items()):
@@ -118,6 +120,7 @@ class Metrics(KVConnectorPromMetrics):
             by_state = {state: gauge.labels(*labels, state) for state in get_args(EngineState)}
             self._recorders[engine, "state"] = functools.partial(_set_state, by_state)
 
+    @answering()
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, values in transfer_stats_data.items():
             for value in values if name in _HISTOGRAMS else (values,):

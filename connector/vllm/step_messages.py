@@ -1,4 +1,8 @@
-"""What the scheduler and its workers tell each other, on vLLM's own channel."""
+"""What the scheduler's side and its workers tell each other, on vLLM's own channel.
+
+With each step the scheduler's side sends `Jobs`, and each rank answers with its `Progress`. A job
+is one load or one store, which every rank carries out for its own part of the KV.
+"""
 
 from dataclasses import dataclass, field
 
@@ -30,32 +34,35 @@ class LoadJob:
 class Shard:
     """A rank's part of the namespace, which only that rank can see."""
 
-    block_bytes: tuple[int, ...] = ()  # by group
-    signature: bytes = b""
-    host: str = ""
-    group_numbers: tuple[int, ...] = ()  # vLLM's, for those groups
-    replicas: int = 1
-    problem: str | None = None
+    block_bytes: tuple[int, ...]  # by group
+    signature: bytes
+    host: str
+    group_numbers: tuple[int, ...]  # vLLM's, for those groups
+    replicas: int
 
 
 @dataclass
 class Jobs(KVConnectorMetadata):
+    """The work of one step."""
+
     stores: list[StoreJob] = field(default_factory=list)
     loads: list[LoadJob] = field(default_factory=list)
     updates: Updates = field(default_factory=dict)  # that the scheduler knew of when it planned
     wants_shards: bool = False
     idle: bool = False  # the step computes nothing
+    is_caching: bool = False  # if not, no further job will come, and the workers leave the server
 
 
 @dataclass
 class Progress(probes.WorkerMetadata):
-    """The lists have a job's number once for each rank."""
+    """What has happened on the ranks since their last report. A job is listed once for each."""
 
     failed: list[int] = field(default_factory=list)
     late: list[int] = field(default_factory=list)  # loads that failed, and may still write
     ended: list[int] = field(default_factory=list)
     shards: dict[int, Shard] = field(default_factory=dict)  # by rank
     updates: Updates = field(default_factory=dict)
+    problem: str = ""  # why a rank cannot cache
 
     def aggregate(self, other: "Progress") -> "Progress":
         return Progress(
@@ -64,6 +71,7 @@ class Progress(probes.WorkerMetadata):
             self.ended + other.ended,
             self.shards | other.shards,
             self.updates | other.updates,
+            self.problem or other.problem,
         )
 
 

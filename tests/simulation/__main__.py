@@ -11,7 +11,8 @@ import traceback
 
 def run_seeds(seeds):
     """Return what happened, summed over the seeds, and the commands that replay the failures."""
-    from tests.simulation.scenario import Scenario
+    from tests.simulation.scenario import Scenario  # isort: skip (it sets vLLM's environment)
+    from tests.simulation.connector import Unplanted
 
     seen, replays = collections.Counter(), []
     gc.freeze()  # collections would walk all of vLLM's modules
@@ -19,7 +20,7 @@ def run_seeds(seeds):
     for seed in seeds:
         try:
             seen += Scenario(seed).run()
-        except Exception:
+        except (Exception, Unplanted):
             path = f"PYTHONPATH={path} " if (path := os.environ.get("PYTHONPATH")) else ""
             replays.append(f"{path}{sys.executable} -m tests.simulation --first {seed} --count 1")
             print(f"{traceback.format_exc(limit=-4)}seed {seed} failed: {replays[-1]}", flush=True)

@@ -84,7 +84,7 @@ def test_a_block_is_described_as_vllm_describes_its_own(host, kind, tmp_path):
     assert described["CPU"] == {each: described["GPU"][each] for each in described["CPU"]}
 
 
-@pytest.mark.parametrize("loss", ["clear", "gap", "exit", "restart", "stall", "reset"])
+@pytest.mark.parametrize("loss", ["clear", "gap", "exit", "restart", "reset"])
 def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
     monkeypatch.setattr(removals, "MAX_REMOVALS", 2 if loss == "gap" else 100)
     host.start()
@@ -94,7 +94,6 @@ def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
     {
         "exit": host.kill,
         "restart": host.start,
-        "stall": host.stall,
         "reset": lambda: engine.scheduler.reset_connector_cache(),
     }.get(loss, lambda: caches.clear(host.cache))()
     for _ in range(10):
@@ -105,10 +104,10 @@ def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
     assert not router.blocks()
 
 
-@pytest.mark.parametrize("doubt", ["gap", "stall", "vllm's own reset"])
+@pytest.mark.parametrize("doubt", ["gap", "vllm's own reset"])
 def test_what_is_still_there_after_a_doubt_is_announced_again(host, doubt, monkeypatch):
     monkeypatch.setattr(removals, "MAX_REMOVALS", 2)
-    monkeypatch.setattr(kv_events, "MAX_FOLLOWED", 3)
+    monkeypatch.setattr(kv_events, "_STEP_CHUNKS", 3)
     host.start()
     engine, router = watch(host, prefix_caching=True)
     serve(engine)
@@ -117,18 +116,52 @@ def test_what_is_still_there_after_a_doubt_is_announced_again(host, doubt, monke
         host.cache.index.drop(next(it for it in host.cache.index.policy.order if not it.leases))
         *_, head = host.cache.index.policy.order
         host.cache.index.drop(head)
-    elif doubt == "stall":
-        host.stall()
-        for _ in range(10):
-            host.pass_time(0.1)
-        serve(engine, [7])
-        host.resume()
-        host.pass_time(0.1)
     else:
         assert engine.core.reset_prefix_cache()
     serve(engine, [7])
     assert router.blocks() == held_by_server(engine, [PROMPT]) != set()
     assert any(event["type"] == "BlockRemoved" for event in router.events)
+
+
+@pytest.mark.parametrize("hiccup", ["stall", "late answer"])
+def test_a_hiccup_of_the_server_withdraws_nothing_and_misses_no_removal(host, hiccup):
+    engine, router = watch(host)
+    serve(engine)
+    serve(engine, other := [9] * 33)
+    if hiccup == "stall":
+        host.stall()
+    host.lookup_delays_s = [0.0 if hiccup == "stall" else 0.5]
+    for _ in range(10):
+        host.pass_time(0.1)
+        step_once(engine)
+    assert not any(event["type"] == "BlockRemoved" for event in router.events)
+    host.resume()
+    host.lookup_delays_s = [0.0]
+    host.pass_time(0.6)
+    host.cache.index.drop(next(it for it in host.cache.index.entries.values() if not it.parent))
+    for _ in range(2):
+        serve(engine, [7])
+    assert router.blocks() == held_by_server(engine, [PROMPT, other])
+    assert len(router.blocks()) == len(BLOCKS)
+
+
+@pytest.mark.parametrize("loss", ["clear", "exit", "vllm's own reset"])
+def test_a_step_publishes_only_so_many_events(host, loss, monkeypatch):
+    monkeypatch.setattr(kv_events, "_STEP_CHUNKS", 3)
+    engine, router = watch(host)
+    prompts = [[number] * 33 for number in range(1, 6)]
+    for prompt in prompts:
+        serve(engine, prompt)
+    {"exit": host.kill, "clear": lambda: caches.clear(host.cache)}.get(
+        loss, engine.core.reset_prefix_cache
+    )()
+    for _ in range(30):
+        host.pass_time(0.1)
+        before = len(router.events)
+        step_once(engine)
+        assert len(router.events) - before <= 3 + (loss == "vllm's own reset")
+    assert router.blocks() == (held_by_server(engine, prompts) if host.cache else set())
+    assert sum(event["type"] == "BlockRemoved" for event in router.events) == 20
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -159,7 +192,7 @@ def test_a_store_that_fails_is_not_announced(host):
     engine, router = watch(host)
     host.copy_failure_rate = 1.0
     serve(engine)
-    assert not router.events
+    assert {event["medium"] for event in router.events} == {"GPU"}
 
 
 @since_0_30
@@ -173,7 +206,7 @@ def test_a_lazy_store_is_announced_when_it_happens(host):
 
 @several_groups
 def test_a_model_with_a_window_announces_its_full_attention(host):
-    engine, router = watch(host, [Layer("sliding", window=9), FULL])
+    engine, router = watch(host, [Layer("sliding", window=9), FULL], prefix_caching=False)
     serve(engine)
     assert router.blocks() == BLOCKS
     assert {event["kv_cache_spec_kind"] for event in router.events} == {"full_attention"}

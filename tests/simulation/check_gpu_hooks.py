@@ -116,7 +116,7 @@ def test_a_sleeping_worker_leaves_the_server_and_returns_on_waking(server, vmm, 
     panel = stand_in.panel(server.process.pid)
     with mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)):
         connector.register_kv_caches(kv)
-    (regions,) = connector.kvshm_side._tensors.memory.groups
+    (regions,) = connector.worker_side._tensors.memory.groups
     pieces = 1 if configs.RELEASE >= 29 else 4  # of a block's four layers
     assert regions.lengths.tolist() == [4 // pieces * 16 * 2 * 64 * 4] * pieces
     for _ in range(2):

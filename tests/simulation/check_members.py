@@ -10,6 +10,7 @@ from tests.simulation.serving import (
     loads,
     run,
     serve,
+    serve_and_evict,
     several_groups,
     start,
 )
@@ -49,7 +50,7 @@ def test_a_prompt_shortened_after_the_offer_is_recomputed(host):
 @EITHER_ORDER
 def test_a_failed_load_is_recomputed_and_the_log_tells_of_the_policy(host, lines, members):
     engine = start(host, members=members)
-    serve(engine)
+    serve_and_evict(engine)
     host.eviction_rate = 1
     request = engine.add("a", PROMPT, 3)
     run(engine)
@@ -67,15 +68,17 @@ def test_an_uncached_member_leaves_the_policy_alone(host):
 @pytest.mark.parametrize(("members", "hit"), [(None, 32), ((None, "Shortener"), 0)])
 def test_a_prompt_that_a_prefill_node_delivers_is_left_to_that_member(host, members, hit):
     engine = start(host, members=members)
-    serve(engine)
-    assert serve(engine, params={"do_remote_prefill": True}) == hit
+    serve_and_evict(engine)
+    assert serve_and_evict(engine, params={"do_remote_prefill": True}) == hit
 
 
-def test_kv_that_another_member_loads_within_the_step_is_not_stored(host, lines):
+def test_kv_that_another_member_loads_within_the_step_is_not_stored(host):
     engine = start(host, members=("WithinTheStep", None))
     serve(engine, [9])
     request = engine.add("a", PROMPT, params={"loads": 16})
     output = engine.scheduler.schedule()
     assert output.num_scheduled_tokens == {request.request_id: len(PROMPT) - 16}
     assert not output.kv_connector_metadata.metadata[1].stores and not cached_tokens(host)
-    assert "stores no more" in lines()[-1]
+    engine.scheduler.finish_requests("a", type(request.status).FINISHED_ABORTED)
+    engine.add("b", [7] * 33)
+    assert engine.scheduler.schedule().kv_connector_metadata.metadata[1].stores

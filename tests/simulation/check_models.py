@@ -16,6 +16,7 @@ from tests.simulation.serving import (
     loads,
     run,
     serve,
+    serve_and_evict,
     several_groups,
     start,
 )
@@ -30,7 +31,7 @@ DRAFTERS = [
 
 
 def hit(engine, prompt=PROMPT, *arguments, **options):
-    serve(engine, prompt, *arguments, **options)
+    serve_and_evict(engine, prompt, *arguments, **options)
     return sum(job.tokens for job in loads(engine))
 
 
@@ -41,7 +42,7 @@ def test_a_drafter_hits_to_its_lookahead_and_a_replay_writes_nothing(
     host, draft, lookahead, async_scheduling, length
 ):
     engine, prompt = start(host, draft=draft, async_scheduling=async_scheduling), range(length)
-    serve(engine, prompt, 20)
+    serve_and_evict(engine, prompt, 20)
     stored = (length - lookahead) // 8 * 8
     assert cached_tokens(host) == stored
     assert hit(engine, prompt, 20) == stored
@@ -51,7 +52,7 @@ def test_a_drafter_hits_to_its_lookahead_and_a_replay_writes_nothing(
 @reading_ahead
 def test_a_chunk_is_not_shared_by_prompts_that_differ_within_its_lookahead(host):
     engine = start(host, draft="mtp")
-    serve(engine)
+    serve_and_evict(engine)
     assert hit(engine, [*PROMPT[:34], 99]) == 24
 
 
@@ -85,7 +86,7 @@ def test_a_step_whose_drafter_is_skipped_leaves_nothing_in_the_cache(
 )
 def test_identical_ranks_store_one_shard_and_all_load_it(host, layer, ranks, shards):
     engine = start(host, [layer], **ranks)
-    serve(engine)
+    serve_and_evict(engine)
     arena, turns = host.cache.index.arena, ranks.get("decode_context_ranks", 1)
     (pages,) = engine.pages[0]
     shard_bytes = max(64, pages.words[0].nbytes * 2 // turns)
@@ -129,7 +130,7 @@ def test_a_drafters_kv_heads_count_too(draft_heads, copies):
 @pytest.mark.parametrize(("length", "tokens"), [(32, 24), (33, 32)])
 def test_a_ring_is_left_to_vllm_and_the_hit_ends_where_it_is_empty(host, layers, length, tokens):
     engine = start(host, layers)
-    serve(engine, PROMPT[:length])
+    serve_and_evict(engine, PROMPT[:length])
     assert hit(engine, PROMPT[:length]) == tokens
 
 
@@ -137,7 +138,7 @@ def test_a_ring_is_left_to_vllm_and_the_hit_ends_where_it_is_empty(host, layers,
 def test_a_window_that_vllm_replays_is_left_to_it(host):
     layers = {"layers.0": FULL, "layers.1": Layer("replayed", window=8)}
     engine = Engine(host, configs.make_config(), [layers])
-    serve(engine)
+    serve_and_evict(engine)
     assert hit(engine) == 32
     assert [len(job.block_ids) for job in loads(engine)] == [1]
 

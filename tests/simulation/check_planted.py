@@ -8,7 +8,7 @@ from kvshm.connector.vllm.connector import KVShmConnector
 from kvshm.connector.vllm.model import drafts, replicas
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from tests.simulation.configs import RELEASE
-from tests.simulation.serving import cached_tokens, serve, start
+from tests.simulation.serving import cached_tokens, serve, serve_and_evict, start
 
 
 @pytest.mark.skipif(RELEASE < 30, reason="it has no hook between the model and the drafter")
@@ -21,7 +21,7 @@ def test_a_store_that_runs_ahead_of_the_drafter(host, monkeypatch):
 
 @pytest.mark.skipif(RELEASE >= 34, reason="its runner never skips the drafter")
 def test_a_store_after_a_skipped_drafter(host, monkeypatch):
-    monkeypatch.setattr(drafts, "skipped_requests", lambda *_: [])
+    monkeypatch.setattr(drafts, "is_skipped", lambda *_: False)
     check = check_models.test_a_step_whose_drafter_is_skipped_leaves_nothing_in_the_cache
     with pytest.raises(AssertionError):
         check(host, monkeypatch, prefix_caching=False)
@@ -43,6 +43,6 @@ def test_a_cap_that_ignores_the_lookahead(host, monkeypatch):
 def test_ranks_taken_for_identical_under_context_parallelism(host, monkeypatch):
     monkeypatch.setattr(replicas, "count", lambda *_: 4)
     engine = start(host, [check_models.MLA], tensor_ranks=4, decode_context_ranks=2)
-    serve(engine)
+    serve_and_evict(engine)
     with pytest.raises(AssertionError, match="read wrong KV"):
-        serve(engine)
+        serve_and_evict(engine)

@@ -22,10 +22,12 @@ from tests.simulation.serving import (
     PROMPT,
     STATE,
     cached_tokens,
+    evict,
     loads,
     names,
     run,
     serve,
+    serve_and_evict,
     several_groups,
     start,
 )
@@ -49,9 +51,9 @@ def test_a_producer_stores_even_its_first_request_and_never_loads(host):
 
 def test_a_consumer_loads_and_never_stores(host):
     consumer = start(host, role="kv_consumer")
-    assert (serve(consumer), cached_tokens(host)) == (0, 0)
+    assert (serve_and_evict(consumer), cached_tokens(host)) == (0, 0)
     serve(start(host), PROMPT[:20])
-    assert (serve(consumer), cached_tokens(host)) == (16, 16)
+    assert (serve_and_evict(consumer), cached_tokens(host)) == (16, 16)
 
 
 @pytest.mark.parametrize("prefix", ["kvshm.", "lmcache."])
@@ -68,10 +70,10 @@ def test_a_consumer_loads_and_never_stores(host):
 )
 def test_a_request_option_has_its_effect_and_no_other(host, prefix, option, value, stored, hit):
     engine, params = start(host), {prefix + option: value}
-    serve(engine, PROMPT, 10, params)
+    serve_and_evict(engine, PROMPT, 10, params)
     assert cached_tokens(host) == stored
-    serve(engine)
-    assert serve(engine, PROMPT, 1, params) == hit
+    serve_and_evict(engine)
+    assert serve_and_evict(engine, PROMPT, 1, params) == hit
 
 
 @pytest.mark.parametrize("params", [{"kvshm.max_offload_tokens": "many"}, {"kvshm.skip_save": []}])
@@ -83,13 +85,17 @@ def test_a_request_with_a_bad_option_is_served_uncached(host, lines, params):
 
 def test_prompt_logprobs_are_computed_and_their_kv_is_stored(host):
     engine = start(host)
-    assert [serve(engine, logprobs=0), serve(engine, logprobs=0), serve(engine)] == [0, 0, 32]
+    assert [
+        serve_and_evict(engine, logprobs=0),
+        serve_and_evict(engine, logprobs=0),
+        serve_and_evict(engine),
+    ] == [0, 0, 32]
 
 
 def test_a_second_pass_sends_no_store(host):
     engine = start(host)
-    serve(engine, PROMPT, 20)
-    assert serve(engine, PROMPT, 20) == 32
+    serve_and_evict(engine, PROMPT, 20)
+    assert serve_and_evict(engine, PROMPT, 20) == 32
     assert not any(jobs.stores for jobs in engine.jobs)
 
 
@@ -106,8 +112,9 @@ def test_a_resumed_request_stores_its_output_only_if_that_is_asked_for(
     caches.clear(host.cache)
     run(engine)
     assert (request.num_preemptions, cached_tokens(host)) == (1, stored)
+    evict(engine)
     answer = [FIRST_OUTPUT_TOKEN + position for position in range(35, 67)]
-    assert serve(engine, PROMPT + answer) == stored
+    assert serve_and_evict(engine, PROMPT + answer) == stored
 
 
 def test_a_request_that_waited_for_its_lookup_lets_a_stream_with_blocks_go_first(host):
@@ -173,7 +180,7 @@ def serve_image(engine, identifier):
     engine.scheduler.max_num_encoder_input_tokens = 100
     engine.scheduler.encoder_cache_manager = EncoderCacheManager(100)
     image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(18, 4))
-    return serve(engine, mm_features=[image])
+    return serve_and_evict(engine, mm_features=[image])
 
 
 def test_a_hit_ends_before_an_image_that_differs(host):
@@ -201,7 +208,7 @@ def test_a_clients_name_for_an_image_cannot_pass_for_a_digest_beside_kvshm(host,
 
 def test_images_that_vllm_names_by_a_counter_run_uncached(host):
     media = vllm.config.MultiModalConfig(mm_processor_cache_gb=0)
-    engine = start(host)
+    engine = start(host, prefix_caching=False)
     engine.config.model_config.multimodal_config = media
     serve_image(engine, "renderer0-mm-0")
     assert cached_tokens(host) == 0
@@ -261,7 +268,7 @@ def test_a_silent_server_delays_only_requests_that_it_could_help_and_not_for_lon
 @pytest.mark.parametrize("cause", ["stall", "mq_timeout"])
 def test_a_late_load_fails_once_and_its_blocks_stay_held_until_it_ends(host, cause, ranks):
     engine = start(host, settings={"kvshm.mq_timeout": 50}, tensor_ranks=ranks)
-    serve(engine)
+    serve_and_evict(engine)
     host.seen.clear()
     late = [lane for lane in host.lanes if lane.direction == "load"][-1]
     late.stuck = True
@@ -288,17 +295,19 @@ def test_a_late_load_fails_once_and_its_blocks_stay_held_until_it_ends(host, cau
 
 def test_no_hit_is_offered_while_a_load_is_overdue(host):
     engine = start(host, settings={"kvshm.mq_timeout": 50})
-    serve(engine)
+    serve_and_evict(engine)
     (lane,) = (lane for lane in host.lanes if lane.direction == "load")
     lane.stuck = True
     first = engine.add("first", PROMPT)
     run(engine, lambda: lane.session)
     host.pass_time(51)
     run(engine, first.is_finished)
+    evict(engine)
     run(engine, engine.add("second", PROMPT).is_finished)
     assert [job.request_id for job in loads(engine)] == ["first"]
     lane.stuck = False
     run(engine)
+    evict(engine)
     assert serve(engine) == 32
 
 
@@ -314,7 +323,7 @@ def test_the_tokens_that_count_as_loaded_leave_out_vllms_own_hit(host):
 def test_a_hit_loads_while_the_batch_is_full_if_the_user_allows_that(host):
     sections = {"scheduler_config": {"max_num_inflight_kv_loads": 2}}
     engine = start(host, max_requests=1, sections=sections)
-    serve(engine)
+    serve_and_evict(engine)
     long = engine.add("long", [7] * 9, 30)
     run(engine, lambda: long.num_output_tokens)
     engine.add("hit", PROMPT)
@@ -369,7 +378,7 @@ def test_loads_past_the_cap_wait_their_turn_and_still_hit(host):
     engine = start(host, spare_blocks=0)
     prompts = [[number] * 33 for number in range(1, 5)]
     for prompt in prompts:
-        serve(engine, prompt)
+        serve_and_evict(engine, prompt)
     engine.jobs.clear()
     for prompt in prompts:
         engine.add(next(names), prompt)
@@ -381,8 +390,8 @@ def test_a_stream_of_small_loads_does_not_starve_a_large_one(host):
     options = {"max_tokens": 1024, "step_tokens": 1024, "max_requests": 64}
     engine = start(host, spare_blocks=100, async_scheduling=True, **options)
     large, small = list(range(1, 502)), list(range(2000, 2010))
-    serve(engine, large)
-    serve(engine, small)
+    serve_and_evict(engine, large)
+    serve_and_evict(engine, small)
     for step in range(30):
         if step == 10:
             request = engine.add("large", large)
@@ -402,7 +411,7 @@ def test_a_rank_that_skips_wait_for_save_still_stores_while_the_engine_is_busy(h
 
 def test_a_stream_and_a_load_never_hold_blocks_at_once(host):
     engine = start(host)
-    serve(engine)
+    serve_and_evict(engine)
     host.lanes[-1].stuck = host.lanes[-2].stuck = True
     hit = engine.add("hit", PROMPT)
     run(engine, lambda: loads(engine))
@@ -412,8 +421,11 @@ def test_a_stream_and_a_load_never_hold_blocks_at_once(host):
     assert stream.num_computed_tokens == 0
     host.lanes[-1].stuck = host.lanes[-2].stuck = False
     run(engine, lambda: hit.is_finished() and stream.num_computed_tokens)
+    evict(engine)
     later = engine.add("later", PROMPT)
     run(engine, later.is_finished)
     assert [job.request_id for job in loads(engine)] == ["hit"]
     engine.scheduler.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    run(engine)
+    evict(engine)
     assert serve(engine) == 32

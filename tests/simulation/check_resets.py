@@ -3,7 +3,17 @@
 import pytest
 
 from tests.simulation import configs
-from tests.simulation.serving import PROMPT, cached_tokens, loads, names, run, serve, start
+from tests.simulation.serving import (
+    PROMPT,
+    cached_tokens,
+    evict,
+    loads,
+    names,
+    run,
+    serve,
+    serve_and_evict,
+    start,
+)
 
 RANKS = pytest.mark.parametrize("ranks", [1, 2])
 
@@ -14,11 +24,11 @@ def lanes(host, direction):
 
 def test_two_engines_reset_once_each_share_nothing(host):
     engines = [start(host), start(host)]
-    serve(engines[0])
+    serve_and_evict(engines[0])
     for weights, engine in enumerate(engines, 1):
         assert engine.core.reset_prefix_cache(reset_connector=True)
         engine.weights = weights
-    assert [serve(engine) for engine in engines * 2] == [0, 0, 32, 32]
+    assert [serve_and_evict(engine) for engine in engines * 2] == [0, 0, 32, 32]
     assert serve(start(host)) == 32, "an engine that was not reset keeps the old entries"
 
 
@@ -31,7 +41,8 @@ def test_stores_in_flight_and_requests_under_way_are_unreachable_after_a_reset(h
     engine.weights, engine.copy_chance = 1, 1
     run(engine)
     assert cached_tokens(host) == 16, "the store from before the reset, and none after it"
-    assert [serve(engine), serve(engine)] == [0, 32]
+    evict(engine)
+    assert [serve_and_evict(engine), serve_and_evict(engine)] == [0, 32]
 
 
 @RANKS
@@ -72,7 +83,7 @@ def test_an_engine_sleeps_on_a_backlog_of_hits_larger_than_its_batch(host, mode,
     engine = start(host, max_requests=2, max_tokens=48, tensor_ranks=ranks)
     prompts = [[number] * 33 for number in range(1, 8)]
     for prompt in prompts:
-        serve(engine, prompt)
+        serve_and_evict(engine, prompt)
     engine.jobs.clear()
     requests = [engine.add(next(names), prompt, 9) for prompt in prompts]
     for _ in range(steps):
@@ -87,7 +98,7 @@ def test_an_engine_sleeps_on_a_backlog_of_hits_larger_than_its_batch(host, mode,
 
 def test_a_request_that_gets_no_blocks_gives_way_to_one_that_has_been_loaded(host):
     engine = start(host)
-    serve(engine)
+    serve_and_evict(engine)
     engine.add("loaded", PROMPT)
     run(engine, lambda: host.seen["loads"])
     other = engine.add("other", [7] * 3)
@@ -100,7 +111,7 @@ def test_a_request_that_gets_no_blocks_gives_way_to_one_that_has_been_loaded(hos
 
 def test_a_load_that_may_still_write_keeps_its_blocks_through_a_reset(host):
     engine = start(host)
-    serve(engine)
+    serve_and_evict(engine)
     (lane,) = lanes(host, "load")
     lane.stuck = True
     request = engine.add("a", PROMPT)
@@ -114,23 +125,47 @@ def test_a_load_that_may_still_write_keeps_its_blocks_through_a_reset(host):
     assert request.is_finished()
 
 
+@pytest.mark.parametrize("spare_blocks", [2, 10, 200])
+@pytest.mark.parametrize("how", ["reset", "sleep"])
+def test_a_reset_during_a_hit_that_fills_most_of_the_pool_hangs_nothing(host, how, spare_blocks):
+    if how == "sleep" and configs.RELEASE < 34:
+        pytest.skip("its sleep always resets the connector")
+    engine, prompt = start(host, spare_blocks=spare_blocks), list(range(1, 84))
+    serve(engine, prompt)
+    assert engine.core.reset_prefix_cache()
+    request = engine.add("hit", prompt)
+    run(engine, lambda: request.status.name == "WAITING_FOR_REMOTE_KVS")
+    if how == "reset":
+        assert engine.core.reset_prefix_cache()
+    else:
+        engine.core.sleep(1, mode="keep", reset_connector=False)
+        engine.core.wake_up()
+    short = engine.add("short", [7, 8, 9])
+    run(engine)
+    assert request.is_finished() and short.is_finished()
+
+
 def test_a_sleep_that_ends_sharing_says_so_once(host, lines):
     engine = start(host)
-    serve(engine)
+    serve_and_evict(engine)
     for _ in range(2):
         engine.core.sleep()
         engine.core.wake_up()
-    assert serve(engine) == 0
+    assert serve_and_evict(engine) == 0
     assert ["reset_connector=False" in line for line in lines()] == [True]
 
 
 @pytest.mark.skipif(configs.RELEASE < 34, reason="its sleep always resets the connector")
 def test_an_engine_that_sleeps_without_a_reset_of_the_connector_goes_on_sharing(host, lines):
     engine = start(host)
-    serve(engine)
+    serve_and_evict(engine)
     engine.core.sleep(reset_connector=False)
     engine.core.wake_up()
-    assert (serve(engine), serve(engine, [7] * 33), serve(start(host), [7] * 33)) == (32, 0, 32)
+    assert (
+        serve_and_evict(engine),
+        serve_and_evict(engine, [7] * 33),
+        serve(start(host), [7] * 33),
+    ) == (32, 0, 32)
     assert not lines()
 
 
@@ -140,7 +175,7 @@ def test_an_engine_leaves_the_shared_namespace_when_its_weights_are_reloaded(
     host, lines, ranks, resets
 ):
     engine, other = start(host, tensor_ranks=ranks), [7] * 33
-    serve(engine)
+    serve_and_evict(engine)
     engine.core.reload_weights()
     engine.weights = 1
     assert not resets or engine.core.reset_prefix_cache()
@@ -150,7 +185,8 @@ def test_an_engine_leaves_the_shared_namespace_when_its_weights_are_reloaded(
     run(engine)
     assert host.seen["loads"] == host.seen["failed loads"] == (not resets)
     bystander = start(host, tensor_ranks=ranks)
-    assert (serve(bystander), serve(bystander, other)) == (32, 0)
+    assert (serve_and_evict(bystander), serve_and_evict(bystander, other)) == (32, 0)
+    evict(engine)
     assert serve(engine) == 32
     assert ["its weights were updated" in line for line in lines()] == [True]
 

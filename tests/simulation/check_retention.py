@@ -3,7 +3,15 @@
 import pytest
 
 from tests.simulation.configs import RELEASE
-from tests.simulation.serving import PROMPT, cached_tokens, run, serve, start
+from tests.simulation.serving import (
+    PROMPT,
+    cached_tokens,
+    evict,
+    run,
+    serve,
+    serve_and_evict,
+    start,
+)
 
 
 def hints(kind, **payload):
@@ -22,15 +30,16 @@ def engine(host):
 def survives_a_flood(engine):
     for number in range(1, 9):
         serve(engine, [number] * 33)
-    return serve(engine, params={"kvshm.skip_save": True}) == 32
+    evict(engine)
+    return serve_and_evict(engine, params={"kvshm.skip_save": True}) == 32
 
 
 @pytest.mark.parametrize("params", [{"kvshm.retain_s": "60"}, hints("retain", ttl_s=60)])
 @pytest.mark.parametrize("was_cached", [False, True])
 def test_a_retained_prompt_stays_until_its_time_ends(host, engine, params, was_cached):
     if was_cached:
-        serve(engine)
-    serve(engine, params=params)
+        serve_and_evict(engine)
+    serve_and_evict(engine, params=params)
     assert survives_a_flood(engine)
     host.pass_time(61)
     assert not survives_a_flood(engine)
@@ -40,7 +49,7 @@ def test_a_retained_prompt_stays_until_its_time_ends(host, engine, params, was_c
 def test_a_release_ends_a_retention_and_cancels_one_to_come(engine, while_it_runs):
     engine.add("a", PROMPT, 20, hints("retain"))
     run(engine, (lambda: cached_tokens(engine.host)) if while_it_runs else None)
-    serve(engine, [9], params=hints("release"))
+    serve_and_evict(engine, [9], params=hints("release"))
     assert not survives_a_flood(engine)
 
 
@@ -49,7 +58,7 @@ def test_hints_in_vllms_own_field_are_followed(engine):
     import msgspec
     from vllm.v1.kv_hints import KvHintsEnvelope
 
-    serve(engine, kv_hints=msgspec.convert(hints("retain")["kv_hints"], KvHintsEnvelope))
+    serve_and_evict(engine, kv_hints=msgspec.convert(hints("retain")["kv_hints"], KvHintsEnvelope))
     assert survives_a_flood(engine)
 
 
@@ -71,5 +80,5 @@ def test_a_retained_prompt_is_stored_at_once_by_a_lazy_engine(host):
     ],
 )
 def test_a_bad_value_is_named_and_the_request_is_served(engine, lines, params, words):
-    serve(engine, params=params)
+    serve_and_evict(engine, params=params)
     assert [words in line for line in lines()] == [True]

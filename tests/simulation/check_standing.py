@@ -7,7 +7,7 @@ from tests.simulation.configs import Layer  # isort: skip (it sets vLLM's enviro
 import torch
 import vllm
 
-from tests.simulation.serving import serve, start
+from tests.simulation.serving import run, serve, start
 
 
 def rows(host):
@@ -42,12 +42,45 @@ def test_a_reset_makes_an_engine_private_and_a_new_server_hears_of_it(host):
 
 @pytest.mark.parametrize("found_by", ["scheduler", "worker"])
 def test_an_uncached_engine_says_why_on_both_sides(host, found_by):
-    engine = start(host, [Layer("chunked", window=16) if found_by == "scheduler" else Layer()])
+    engine = start(
+        host,
+        [Layer("chunked", window=16) if found_by == "scheduler" else Layer()],
+        prefix_caching=False,
+    )
     if found_by == "worker":
         engine.workers[0].register_kv_caches({"layers.0": torch.zeros(2, 300, 4)})
     state, told, reason = states(host, engine)
     assert (state, told) == ("uncached", ["uncached"])
     assert ("ChunkedLocalAttention" if found_by == "scheduler" else "not paged") in reason
+
+
+@pytest.mark.parametrize(
+    ("options", "attaches"),
+    [
+        ({"layers": [Layer("chunked", window=16)]}, True),  # only the scheduler can tell
+        ({"sections": {"attention_config": {"use_non_causal": True}}}, False),
+    ],
+)
+def test_the_workers_of_an_uncached_engine_keep_nothing_of_the_servers(host, options, attaches):
+    def has_workers():
+        host.pass_time(0.1)
+        host.run_copies()
+        return any(session.route for session in host.server.service.sessions.present())
+
+    engine = start(host, prefix_caching=False, **options)
+    assert has_workers() == attaches
+    serve(engine)
+    host.pass_time(0.1)
+    assert not has_workers()
+
+
+def test_the_status_tells_of_an_open_stream_that_stops_loads(host):
+    engine = start(host)
+    stream = engine.add("stream", [7] * 9, resumable=True)
+    run(engine, lambda: stream.status.name == "WAITING_FOR_STREAMING_REQ")
+    assert "streaming request" in rows(host)[0]["reason"]
+    engine.scheduler.finish_requests("stream", type(stream.status).FINISHED_ABORTED)
+    assert states(host, engine)[2] == ""
 
 
 def test_an_engine_on_an_unknown_release_shows_on_the_server(host, monkeypatch):

@@ -10,9 +10,9 @@ import torch
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
-from kvshm.connector.vllm.connector import KVShmConnector
 from kvshm.connector.vllm.model import shard
 from tests.simulation.configs import Layer
+from tests.simulation.connector import KVShmConnector
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (
     FULL,
@@ -21,6 +21,7 @@ from tests.simulation.serving import (
     cached_tokens,
     run,
     serve,
+    serve_and_evict,
     several_groups,
     start,
 )
@@ -40,10 +41,13 @@ def check_uncached(engine, lines, reason):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("ChunkedLocalAttention group", {"layers": [Layer("chunked", window=16)]}),
+        (
+            "ChunkedLocalAttention group",
+            {"layers": [Layer("chunked", window=16)], "prefix_caching": False},
+        ),
         (
             "--enable-prefix-caching" if configs.RELEASE >= 30 else "need vLLM 0.30",
-            {"layers": [Layer("recurrent", 96)]},
+            {"layers": [Layer("recurrent", 96)], "prefix_caching": False},
         ),
         ("no causal KV", {"sections": {"attention_config": {"use_non_causal": True}}}),
     ],
@@ -122,7 +126,7 @@ def test_a_rank_that_does_not_report_gets_one_line(host, lines):
 def test_requests_are_served_even_if_no_worker_ever_reports(host):
     engine = start(host)
     engine.workers[0].build_connector_worker_meta = lambda: None
-    assert (serve(engine), cached_tokens(host)) == (0, 0)
+    assert (serve_and_evict(engine), cached_tokens(host)) == (0, 0)
 
 
 @pytest.mark.skipif(configs.RELEASE < 35, reason="0.32 sees the state of every stage")

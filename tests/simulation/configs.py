@@ -31,7 +31,7 @@ from vllm.v1.worker import utils as worker_utils
 RELEASE = vllm.__version_tuple__[1]  # 32 for 0.32
 OURS = {
     "kv_connector": "KVShmConnector",
-    "kv_connector_module_path": "kvshm.connector.vllm.connector",
+    "kv_connector_module_path": "tests.simulation.connector",
     "kv_role": "kv_both",
 }
 KV_HEADS = 2
@@ -129,7 +129,7 @@ def make_config(
     max_tokens=96,
     step_tokens=96,
     max_requests=8,
-    prefix_caching=False,
+    prefix_caching=True,
     async_scheduling=False,
     tensor_ranks=1,
     pipeline_ranks=1,

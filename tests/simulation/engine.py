@@ -42,6 +42,7 @@ class _Sequence:
 class Engine:
     def __init__(self, host, config, layers_by_rank, spare_blocks=200):
         self.host, self.config, self.seen = host, config, host.seen
+        config.simulated_runtime = host.runtime
         self.lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
         self.weights = 0  # added to each value
         cache_configs = configs.plan_caches(config, layers_by_rank, spare_blocks)
@@ -66,6 +67,12 @@ class Engine:
         request = configs.make_request(self.scheduler, name, prompt, *arguments, **options)
         self.scheduler.add_request(request)
         return request
+
+    @property
+    def connectors(self):
+        """kvshm's, in the scheduler."""
+        members = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
+        return [member for member in members if hasattr(member, "is_kvshm")]
 
     @property
     def busy(self):
@@ -201,7 +208,8 @@ class Engine:
             tokens[: request.num_prompt_tokens] = request.prompt_embeds.sum(1).long().tolist()
         for image in request.mm_features:
             tokens[image.mm_position.offset] += zlib.crc32(image.identifier.encode())
-        return prefix_hashes(tokens, request.cache_salt)
+        adapter = request.lora_request and request.lora_request.lora_path
+        return prefix_hashes(tokens, (request.cache_salt, adapter))
 
     def _advance(self, name, output):
         """Where the step starts and ends for a request, and where its accepted tokens do."""

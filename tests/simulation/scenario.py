@@ -64,7 +64,9 @@ class Scenario:
     def _start_engines(self):
         rng = self.rng
         model = draw_model(rng)
-        prefix_caching = model.is_recurrent or rng.random() < 0.5
+        if "ring" in model.kinds:  # few seeds draw one, and some of its loads must fail
+            self.host.eviction_rate = 0.3
+        prefix_caching = model.is_recurrent or rng.random() < 0.7
         fine_hashes = model.kinds == ("recurrent", "full") and model.is_plain and rng.random() < 0.3
         roles = rng.choice(
             [["kv_both"]] * (1 if prefix_caching else 4)
@@ -268,6 +270,7 @@ class Scenario:
         self.host.pass_time(1)
         for engine in self.engines:
             engine.check_idle()
+            assert all(each.scheduler_side.is_caching for each in engine.connectors), "it gave up"
         self._check_index()
         loaded = self.seen["loads"] - self.seen["failed loads"]
         self.seen.update({f"hits with {trait}": loaded for trait in self.traits})

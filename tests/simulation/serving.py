@@ -43,6 +43,17 @@ def serve(engine, prompt=PROMPT, *arguments, **options):
     return sum(len(job.retrieve.keys) // KEY_BYTES * CHUNK for job in loads(engine))
 
 
+def serve_and_evict(engine, *arguments, **options):
+    """Afterwards vLLM's own cache has lost every prompt, so the next hit must be kvshm's."""
+    hit = serve(engine, *arguments, **options)
+    evict(engine)
+    return hit
+
+
+def evict(engine):
+    engine.pool.evict_blocks({block.block_id for block in engine.pool.blocks if not block.ref_cnt})
+
+
 def loads(engine):
     return [job for jobs in engine.jobs for job in jobs.loads]
 

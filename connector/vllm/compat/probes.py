@@ -1,21 +1,15 @@
-"""All that differs between vLLM's releases, and the methods of vLLM's that kvshm wraps.
+"""Questions about vLLM whose answers lie in different places from one release to the next.
 
 A feature is found by looking for it, as a source build has no version to go by. Importing this
 module needs nothing but the connector's base class, so that any release can start.
 """
 
-import contextlib
-import functools
 import importlib
 import importlib.util
-import inspect
-import secrets
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvshm.connector.vllm.plugin import LMCACHE_NAME, NAME
 from kvshm.shm_layout.errors import Error
 
 
@@ -29,9 +23,6 @@ HOST_SOURCE = base.CacheHitSource.HOST if hasattr(base, "CacheHitSource") else N
 # From 0.30 a worker can fail a request's load. Before, it names blocks, which vLLM then reuses.
 FAILS_LOADS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
 WAITS_FOR_HELD_BLOCKS = hasattr(base.KVConnectorBase_V1, "has_pending_block_frees")  # 0.30
-
-_WEIGHT_UPDATES = "reload_weights", "update_weights", "finish_weight_update"
-_PROCESS_MARK = f"@{secrets.token_hex(8)}"
 
 
 # Configuration
@@ -173,6 +164,11 @@ def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
     return state.boundary_state_offloads if state else {}
 
 
+def block_copies(output: Any) -> list[Any]:
+    """The blocks that a step fills from others before it computes, as after a hit in mid-block."""
+    return getattr(output, "kv_cache_block_copies", None) or []  # 0.29
+
+
 def hashed_beside_tokens(pool: Any, request: Any, starts: range) -> dict[str, Any]:
     """The fields of a KV event from which a router can hash the blocks that start so."""
     from vllm.v1.core import kv_cache_utils as utils
@@ -206,135 +202,5 @@ def restart(scheduler: Any, request: Any) -> None:
         scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
 
-# Wraps. Each does nothing for an engine without kvshm, and docs/vllm.md lists them all.
-
-
-def wrap_configuration() -> None:
-    """For every process of vLLM's. A release that lacks one of these goes without."""
-    with contextlib.suppress(ImportError, AttributeError):
-        multi = _find(f"{base.__package__}.multi_connector.MultiConnector")
-        _wrap(multi, "_get_connector_classes_and_configs", _mark_members)
-    with contextlib.suppress(ImportError, AttributeError):
-        _wrap(_find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
-
-
-def wrap_scheduler() -> None:
-    scheduler = _find("vllm.v1.core.sched.scheduler.Scheduler")
-    for name in "get_kv_connector", "add_request":  # the engine calls the first as it starts
-        _wrap(scheduler, name, _introduce)
-    _wrap(_find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _let_go_for_reset)
-
-
-def wrap_worker(config: Any) -> None:
-    name = config.parallel_config.worker_cls
-    worker = _find("vllm.v1.worker.gpu_worker.Worker" if name == "auto" else name)
-    for method in _WEIGHT_UPDATES:
-        if hasattr(worker, method):
-            _wrap(worker, method, _note_new_weights)
-
-
-def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
-    """MultiConnector shows each member a configuration that hides the others."""
-    members = original(*arguments, **options)
-    for _, config in members:
-        config.kv_transfer_config.kvshm_is_member = True
-    return members
-
-
-def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: Any) -> Any:
-    """vLLM may hash a client's id into what looks like a digest of the content."""
-    ids, config = original(renderer, *arguments, **options), renderer.config
-    uses_kvshm = any(name in repr(config.kv_transfer_config) for name in (NAME, LMCACHE_NAME))
-    if not uses_kvshm or config.ec_transfer_config:  # its encoders must see the same ids
-        return ids
-    return {
-        modality: [None if name is None else name + _PROCESS_MARK for name in names]
-        for modality, names in ids.items()
-    }
-
-
-def _introduce(original: Any, scheduler: Any, *arguments: Any, **options: Any) -> Any:
-    for member in _members(scheduler.connector):
-        member.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
-        member.kvshm_side.meet(scheduler)
-    return original(scheduler, *arguments, **options)
-
-
-def _let_go_for_reset(
-    original: Any, core: Any, reset_running_requests: bool = False, *arguments: Any, **options: Any
-) -> bool:
-    """vLLM resets only a pool in which every block is free."""
-    sides = [member.kvshm_side for member in _members(core.scheduler.connector)]
-    if sides and (reset_running_requests or not core.scheduler.running):
-        by_rank = core.model_executor.collective_rpc(_settle)
-        for side, reports in zip(sides, zip(*by_rank, strict=True), strict=True):
-            side.let_go(core.scheduler, reports)
-    with _freeing_at_once(core.scheduler):
-        emptied = bool(original(core, reset_running_requests, *arguments, **options))
-    for side in sides if emptied else ():
-        side.note_empty_prefix_cache()
-    return emptied
-
-
-@contextlib.contextmanager
-def _freeing_at_once(scheduler: Any) -> Iterator[None]:
-    """For a connector's sake vLLM keeps the blocks of steps in flight, which an idle in-process
-    engine never collects. kvshm's loads do not need that: they queue behind those steps."""
-    defers = scheduler.defer_block_free
-    if hasattr(scheduler.connector, "kvshm_side"):  # else another member may need it
-        scheduler.defer_block_free = False
-        while scheduler.deferred_frees:
-            _, blocks = scheduler.deferred_frees.popleft()
-            scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))
-    try:
-        yield
-    finally:
-        scheduler.defer_block_free = defers
-
-
-def _settle(worker: Any) -> list[Any]:
-    return [side.settle() for side in _worker_sides()]
-
-
-def _note_new_weights(original: Any, *arguments: Any, **options: Any) -> Any:
-    for side in _worker_sides():  # first, since an update that raises may have changed some
-        side.note_new_weights()
-    return original(*arguments, **options)
-
-
-def _worker_sides() -> list[Any]:
-    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-
-    members = _members(get_kv_transfer_group()) if has_kv_transfer_group() else []
-    return [member.kvshm_side for member in members]
-
-
-def _members(connector: Any) -> list[Any]:
-    """kvshm's connectors, alone or within a MultiConnector."""
-    if hasattr(connector, "kvshm_side"):
-        return [connector]
-    return [ours for each in getattr(connector, "_connectors", ()) for ours in _members(each)]
-
-
 def _has(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
-
-
-def _find(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Once, however often it is asked. `wrapper` takes the original before its arguments."""
-    found = inspect.getattr_static(owner, name)
-    original = found.__func__ if isinstance(found, classmethod) else found
-    if getattr(original, "kvshm_wrapper", None) is wrapper:
-        return
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    wrapped.kvshm_wrapper = wrapper  # type: ignore[attr-defined]
-    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)

@@ -10,6 +10,14 @@ OLDEST, NEWEST = (0, 26), (0, 35)
 UNTESTED_VARIABLE = "KVSHM_UNTESTED_VLLM"
 
 
+def may_cache(version: str) -> bool:
+    try:
+        check_version(version)
+    except Error:
+        return False
+    return True
+
+
 def check_version(version: str) -> None:
     """Raises unless kvshm may cache on this release."""
     if OLDEST <= tuple(int(number) for number in re.findall(r"\d+", version)[:2]) <= NEWEST:

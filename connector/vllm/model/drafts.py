@@ -1,5 +1,6 @@
 """Speculative decoding: what a drafter's KV depends on, and the steps for which it wrote none."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from kvshm.connector.vllm.compat import probes
@@ -32,9 +33,9 @@ def longest_drafted(config: Any) -> int | None:
     return probes.longest_drafted(config) if has_draft_kv(config) else None
 
 
-def skipped_requests(longest: int | None, scheduled: dict[str, int], scheduler: Any) -> list[Any]:
-    """All of a step's, if one sequence is so long that vLLM will skip the drafter."""
-    if longest is None:
-        return []
-    batch = {scheduler.requests[name]: tokens for name, tokens in scheduled.items()}
-    return list(batch) if any(r.num_computed_tokens + n > longest for r, n in batch.items()) else []
+def is_skipped(longest: int | None, scheduled: dict[str, int], states: Mapping[str, Any]) -> bool:
+    """Whether vLLM will skip the drafter for a whole step, as one sequence is too long for it."""
+    return longest is not None and any(
+        states[request_id].request.num_computed_tokens + tokens > longest
+        for request_id, tokens in scheduled.items()
+    )

@@ -88,8 +88,7 @@ class Model:
         return settings if shards else settings | {_WORKERS: ""}
 
     def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
-        if problems := [shard.problem for shard in shards.values() if shard.problem]:
-            raise Error(problems[0])
+        """Return the shards in the order of their ranks, or raise if they do not fit together."""
         if len(shards) != self.ranks:
             raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
         if any(shard.group_numbers != self.group_numbers for shard in shards.values()):

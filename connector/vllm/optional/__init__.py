@@ -1,1 +1,25 @@
 """Features that plug into the scheduler's side. A plain store or load needs none of them."""
+
+import logging
+from typing import Any
+
+from kvshm.connector.vllm.optional.kv_events import KVEvents
+from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
+from kvshm.connector.vllm.optional.retention import Retentions
+from kvshm.connector.vllm.scheduler.caching import CachingScheduler
+from kvshm.connector.vllm.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
+    """Add the features that this engine's settings ask for."""
+    side.features.append(Retentions(side, config.model_config.model))
+    has_events = bool(config.kv_events_config and config.kv_events_config.enable_kv_cache_events)
+    if settings.lazy_offload:
+        if reason := why_eager(config, side.model):
+            log.warning("kvshm: lazy_offload has no effect, and stores are eager: %s", reason)
+        else:
+            side.features.append(LazyStores(side, keeps_requests=has_events))
+    if has_events:
+        side.features.append(KVEvents(side))

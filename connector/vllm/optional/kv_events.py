@@ -6,6 +6,7 @@
 
 A chunk that is not there, or that the server's feed says has left, is forgotten.
 A step asks the server as it begins, and publishes the answer as it ends. Neither waits.
+A step announces and withdraws only so many chunks, and leaves the rest to the next ones.
 """
 
 import collections
@@ -18,16 +19,17 @@ import msgspec
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from kvshm.connector.lookups import Answer, Lookups
+from kvshm.connector.lookups import Answer
 from kvshm.connector.vllm.compat import probes
-from kvshm.connector.vllm.model.groups import Model
-from kvshm.connector.vllm.scheduler.namespaces import Namespaces
+from kvshm.connector.vllm.scheduler.caching import CachingScheduler
+from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.request import RequestKeys
-from kvshm.transport.protocol.messages import KEY_BYTES, MAX_FOLLOWED, Changes, Follow, Namespace
+from kvshm.transport.protocol.messages import KEY_BYTES, Changes, Follow, Namespace
 
 log = logging.getLogger(__name__)
 
 MAX_TOKENS = 1 << 24  # that are kept, to announce them again
+_STEP_CHUNKS = 256  # that one step may announce, and may withdraw: each takes some microseconds
 _MEDIUM = "CPU"
 
 
@@ -39,10 +41,11 @@ class _Chunk:
     key: bytes = b""  # the server's, once it is announced
 
 
-class KVEvents:
-    def __init__(self, manager: Any, model: Model, namespaces: Namespaces, lookups: Lookups):
-        self._manager, self._model = manager, model
-        self._namespaces, self._lookups = namespaces, lookups
+class KVEvents(Feature):
+    def __init__(self, side: CachingScheduler) -> None:
+        model = side.model
+        self._manager, self._model = side.manager, model
+        self._namespaces, self._lookups = side.namespaces, side.lookups
         # Routers go by full attention, where a model has any.
         self._group = next((n for n, it in enumerate(model.groups) if not it.reach_tokens), 0)
         # By hash, and heads before tails: a router drops a chunk whose parent it does not know.
@@ -54,32 +57,32 @@ class KVEvents:
         self._references: collections.Counter[Any] = collections.Counter()
         self._answer: Answer | None = None
         self._position: int | None = None  # in the server's feed
-        self._session: object = None
-        self._generation = namespaces.generation
+        self._leaving = collections.deque[_Chunk]()  # no longer announced, and not yet withdrawn
+        self._session: Any = None  # whose feed that is
+        self._changes = self._namespaces.changes
         self._events: list[Any] = []
         self._has_warned = False
-        self.needs_a_step = False  # vLLM publishes only after one
 
-    def offer(self, request: Any, placed: RequestKeys, chunks: int) -> None:
-        """The server may have so many chunks of this request."""
-        if not chunks or not self._namespaces.is_current(placed):
+    def on_chunks_offered(self, request: Any, keys: RequestKeys, chunks: int) -> None:
+        if not chunks or not self._namespaces.is_current(keys):
             return
-        self._hear()
-        keys, chunk_tokens = placed.blocks.keys(request, chunks), placed.blocks.chunk_tokens
-        for chunk, start in enumerate(range(0, len(keys), KEY_BYTES)):
-            key = keys[start : start + KEY_BYTES]
+        self._catch_up()
+        hashes = keys.blocks.keys(request, chunks)
+        for chunk, start in enumerate(range(0, len(hashes), KEY_BYTES)):
+            key = hashes[start : start + KEY_BYTES]
             known = self._announced.get(key) or self._asked.get(key) or self._doubted.get(key)
-            if not known and self._is_full(chunk_tokens):
+            if not known and self._is_full(keys.blocks.chunk_tokens):
                 break
-            self._doubted[key] = known or self._describe(request, placed, chunk)
-        self.needs_a_step = True
+            self._doubted[key] = known or self._describe(request, keys, chunk)
+        self.needs_a_step = True  # vLLM publishes only after one
 
-    def ask(self, is_computing: bool) -> None:
-        self._hear()
-        is_due = self._doubted or (is_computing and self._announced)
-        if self._answer or not (self._session and is_due):
+    def on_step(self, output: Any) -> None:
+        """Ask the server about the doubted chunks, and for what it has removed."""
+        self._catch_up()
+        is_due = self._doubted or (output.num_scheduled_tokens and self._announced)
+        if self._answer or self._leaving or not (is_due and self._lookups.session):
             return
-        asked = dict(itertools.islice(self._doubted.items(), MAX_FOLLOWED))
+        asked = dict(itertools.islice(self._doubted.items(), _STEP_CHUNKS))
         runs = itertools.groupby(asked, lambda key: asked[key].namespace)
         doubted = [(namespace, b"".join(keys)) for namespace, keys in runs]
         position = self._position if self._announced else None
@@ -88,46 +91,59 @@ class KVEvents:
             for key in asked:
                 del self._doubted[key]
 
-    def take(self) -> list[Any]:
-        self._hear()
-        self.needs_a_step = bool(self._answer or (self._doubted and self._session))
+    def take_events(self) -> list[Any]:
+        self._catch_up()
+        if self._answer and self._lookups.has_ended(self._answer):
+            self._apply(self._answer.changes)
+        for _ in range(min(len(self._leaving), _STEP_CHUNKS)):
+            self._withdraw(self._leaving.popleft())
+        has_questions = self._doubted and self._lookups.session
+        self.needs_a_step = bool(self._answer or self._leaving or has_questions)
         events, self._events = self._events, []
         return events
 
-    def start_over(self) -> None:
-        """Withdraw all. What the server still has is announced again from the next step on."""
-        self._doubted = self._asked | self._doubted
-        self._withdraw_all()
-        self._asked, self._answer, self.needs_a_step = {}, None, False
+    def on_prefix_cache_emptied(self) -> None:
+        """vLLM's event for this makes a router forget every medium."""
+        self._start_over()
 
-    def _hear(self) -> None:
-        if self._generation != self._namespaces.generation:  # all earlier entries are out of reach
-            self._generation = self._namespaces.generation
-            self.start_over()
+    def _catch_up(self) -> None:
+        """Start over after a reset or the end of a session. A stall of the server loses nothing."""
+        if self._changes != self._namespaces.changes:  # all earlier entries are out of reach
+            self._changes = self._namespaces.changes
+            self._start_over()
             self._doubted = {}
-        if self._session is not (session := self._lookups.session):
-            self._session = session
-            self.start_over()
-        if (answer := self._answer) and self._lookups.has_ended(answer):
-            self._apply(answer.changes) if answer.changes else self.start_over()
+        if self._session and self._session.ended:
+            self._session = None
+            self._start_over()
+        self._session = self._session or self._lookups.session
 
-    def _apply(self, changes: Changes) -> None:
+    def _start_over(self) -> None:
+        """Withdraw all. What the server still has is announced again afterwards."""
+        self._ask_again()
+        self._leaving += reversed(self._announced.values())
+        self._doubted, self._announced = self._announced | self._doubted, {}
+
+    def _ask_again(self) -> None:
+        if self._asked:
+            self._doubted = self._asked | self._doubted
+        self._asked, self._answer = {}, None
+
+    def _apply(self, changes: Changes | None) -> None:
+        if not changes:  # it came too late, but the feed can be read again from the same position
+            return self._ask_again()
+        self._position = changes.position
         if changes.removed is None:
-            self._withdraw_all()
-        for key in changes.removed or ():
-            if (chunk := self._announced.get(key[-KEY_BYTES:])) and chunk.key == key:
-                self._withdraw(self._announced.pop(key[-KEY_BYTES:]))
+            return self._start_over()
+        for key in changes.removed:
+            chunk = self._announced.get(key[-KEY_BYTES:])
+            if chunk and chunk.key == key:
+                self._leaving.append(self._announced.pop(key[-KEY_BYTES:]))
         for key in changes.present:
             own_key = key[-KEY_BYTES:]
             if own_key not in self._announced and (chunk := self._asked.get(own_key)):
                 chunk.key, self._announced[own_key] = key, chunk
                 self._announce(chunk)
-        self._position, self._asked, self._answer = changes.position, {}, None
-
-    def _withdraw_all(self) -> None:
-        for chunk in reversed(self._announced.values()):
-            self._withdraw(chunk)
-        self._doubted, self._announced = self._announced | self._doubted, {}
+        self._asked, self._answer = {}, None
 
     def _announce(self, chunk: _Chunk) -> None:
         event = msgspec.msgpack.decode(chunk.stored, type=BlockStored)
@@ -137,7 +153,8 @@ class KVEvents:
             for name in "block_hashes", "extra_keys", "lookahead_token_ids":
                 del (getattr(event, name, None) or [])[:shared]
         self._references.update(chunk.block_hashes)
-        self._events.append(event)
+        if event.block_hashes:
+            self._events.append(event)
 
     def _withdraw(self, chunk: _Chunk) -> None:
         self._references.subtract(chunk.block_hashes)
@@ -145,7 +162,8 @@ class KVEvents:
         for each in gone:
             del self._references[each]
         group = self._model.group_numbers[self._group]
-        self._events.append(BlockRemoved(gone, medium=_MEDIUM, group_idx=group))
+        if gone:
+            self._events.append(BlockRemoved(gone, medium=_MEDIUM, group_idx=group))
 
     def _is_full(self, chunk_tokens: int) -> bool:
         chunks = len(self._announced) + len(self._asked) + len(self._doubted)
@@ -154,8 +172,8 @@ class KVEvents:
             log.warning("kvshm: routers are told of at most %d cached tokens at a time", MAX_TOKENS)
         return is_full
 
-    def _describe(self, request: Any, placed: RequestKeys, chunk: int) -> _Chunk:
-        model, chunk_tokens = self._model, placed.blocks.chunk_tokens
+    def _describe(self, request: Any, keys: RequestKeys, chunk: int) -> _Chunk:
+        model, chunk_tokens = self._model, keys.blocks.chunk_tokens
         block_tokens = model.groups[self._group].block_tokens
         group = model.group_numbers[self._group]
         starts = range(chunk * chunk_tokens, (chunk + 1) * chunk_tokens, block_tokens)
@@ -178,4 +196,4 @@ class KVEvents:
             kv_cache_spec_sliding_window=window,
             **probes.hashed_beside_tokens(self._manager.block_pool, request, starts),
         )
-        return _Chunk(placed.blocks.namespace, event.block_hashes, msgspec.msgpack.encode(event))
+        return _Chunk(keys.blocks.namespace, event.block_hashes, msgspec.msgpack.encode(event))

@@ -5,25 +5,22 @@ Each step looks a little way into that queue, and stores the prompts whose tails
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.model.groups import Model
-from kvshm.connector.vllm.scheduler.namespaces import Namespaces
-from kvshm.connector.vllm.scheduler.pending_jobs import Holds
-from kvshm.connector.vllm.scheduler.request import RequestKeys
-from kvshm.connector.vllm.step_messages import StoreJob
-from kvshm.transport.copy.plan import Direction
+from kvshm.connector.vllm.scheduler.caching import CachingScheduler
+from kvshm.connector.vllm.scheduler.feature import Feature
+from kvshm.connector.vllm.scheduler.request import Phase, RequestKeys, RequestState
 
+_LOAD_WAIT_S = 0.2  # that a hit waits for the stores of what its blocks would evict
 _STEPS_AHEAD = 2  # a store takes a step or two, and the next ones allocate meanwhile
 _MOST_OF_POOL = 1 / 8  # what is within the depth is in both pools at once
 
-OnStored = Callable[[int], None]  # takes how many chunks were offered
-
 
 def why_eager(config: Any, model: Model) -> str | None:
+    """The reason why this engine cannot put its stores off, if there is one."""
     if any(group.reach_tokens for group in model.groups):
         return "vLLM drops a window or a recurrent state long before the rest of a prompt"
     if config.kv_transfer_config.kv_role == "kv_producer":
@@ -39,10 +36,10 @@ def why_eager(config: Any, model: Model) -> str | None:
 class _Prompt:
     """As much of a finished request as its store needs."""
 
-    placed: RequestKeys
+    keys: RequestKeys
     block_hashes: list[bytes]
     num_prompt_tokens: int
-    on_stored: OnStored | None
+    request: Any  # only if routers are told of stores, which takes its tokens
 
 
 class _Tail(NamedTuple):
@@ -53,44 +50,48 @@ class _Tail(NamedTuple):
     chunks: int  # up to and with this one
 
 
-class LazyStores:
-    def __init__(self, model: Model, pool: Any, namespaces: Namespaces, holds: Holds) -> None:
-        self._model, self._pool, self._namespaces, self._holds = model, pool, namespaces, holds
+class LazyStores(Feature):
+    def __init__(self, side: CachingScheduler, keeps_requests: bool) -> None:
+        self._model, self._manager, self._pool = side.model, side.manager, side.manager.block_pool
+        self._namespaces, self._stores, self._jobs = side.namespaces, side.stores, side.jobs
+        self._clock, self._keeps_requests = side.clock, keeps_requests
         self._tails: dict[int, _Tail] = {}  # by block id, so no more than the pool has
-        self._jobs: list[StoreJob] = []
+        self._first_hit_at: dict[str, float] = {}  # by request id
         self._held_blocks = 0  # that will return to the head of the queue
         self._largest_step_blocks = 0
 
-    def remember(
-        self,
-        request: Any,
-        placed: RequestKeys,
-        tables: Any,
-        chunks: int,
-        on_stored: OnStored | None,
-    ) -> None:
-        prompt = _Prompt(placed, request.block_hashes, request.num_prompt_tokens, on_stored)
-        table = tables[self._model.group_numbers[0]]
-        step = placed.blocks.chunk_tokens // self._model.groups[0].block_tokens
-        for count, block_id in enumerate(table[step - 1 : chunks * step : step], 1):
+    def defers_stores(self, state: RequestState) -> bool:
+        return not state.retentions
+
+    def on_request_finished(self, state: RequestState) -> None:
+        request = state.request
+        self._first_hit_at.pop(request.request_id, None)
+        if not self.defers_stores(state) or state.phase is not Phase.COMPUTING:
+            return
+        keys = self._stores.keys_to_store(state)
+        if not keys or not self._stores.has_same_adapter(state):
+            return
+        kept = request if self._keeps_requests else None
+        prompt = _Prompt(keys, request.block_hashes, request.num_prompt_tokens, kept)
+        table = self._manager.get_block_ids(request.request_id)[self._model.group_numbers[0]]
+        step = keys.blocks.chunk_tokens // self._model.groups[0].block_tokens
+        last_blocks = table[step - 1 : state.storable_chunks(keys, 0) * step : step]
+        for count, block_id in enumerate(last_blocks, 1):
             if block_hash := self._pool.blocks[block_id].block_hash:
                 self._tails[block_id] = _Tail(block_hash, prompt, count)
 
-    def forget(self) -> None:
-        self._tails.clear()
-
-    def clear_the_way(self, tokens: int) -> bool:
-        """Whether a load of so many tokens would now evict nothing that has yet to be stored."""
-        blocks = self._model.hit_blocks(tokens)
+    def delays_load(self, state: RequestState, tokens: int) -> bool:
+        """A load waits a little, if its blocks would evict something that has yet to be stored."""
+        now, blocks = self._clock(), self._model.hit_blocks(tokens)
+        first_hit_at = self._first_hit_at.setdefault(state.request.request_id, now)
         self._store_within(blocks + self._depth_blocks)
-        return not self._held_blocks or not self._first_due(blocks)
+        would_evict = bool(self._held_blocks and self._first_due(blocks))
+        return would_evict and now <= first_hit_at + _LOAD_WAIT_S
 
-    def plan(self, scheduled_tokens: int) -> list[StoreJob]:
-        step_blocks = self._model.hit_blocks(scheduled_tokens)
+    def on_step(self, output: Any) -> None:
+        step_blocks = self._model.hit_blocks(output.total_num_scheduled_tokens)
         self._largest_step_blocks = max(self._largest_step_blocks, step_blocks)
         self._store_within(self._depth_blocks)
-        jobs, self._jobs = self._jobs, []
-        return jobs
 
     @property
     def _depth_blocks(self) -> int:
@@ -115,9 +116,9 @@ class LazyStores:
 
     def _store(self, due: Any) -> None:
         _, prompt, chunks = self._tails.pop(due.block_id)
-        if not self._namespaces.is_current(prompt.placed):
+        if not self._namespaces.is_current(prompt.keys):
             return
-        blocks = prompt.placed.blocks
+        blocks = prompt.keys.blocks
         offers = blocks.in_vllms_cache(prompt, range(chunks))
         if not (end := blocks.useful_chunks(offers, range(chunks), 0)):
             return
@@ -132,12 +133,11 @@ class LazyStores:
             block = block.next_free_block
         self._held_blocks += len(run)
         on_end = functools.partial(self._end, run, prompt, end)
-        number = self._holds.take(Direction.STORE, block_ids, on_end=on_end)
-        self._jobs.append(StoreJob(number, store, block_ids))
+        self._jobs.add_store(store, block_ids, on_end)
 
     def _end(self, run: list[Any], prompt: _Prompt, chunks: int) -> None:
-        if prompt.on_stored:
-            prompt.on_stored(chunks)
+        if prompt.request:
+            self._stores.tell_features(prompt.request, prompt.keys, chunks)
         self._held_blocks -= len(run)
         queue, free = self._pool.free_block_queue, [block for block in run if not block.ref_cnt]
         for block in free:

@@ -1,6 +1,6 @@
 """From a request's hashes and block tables to the keys and blocks of its loads and stores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.v1.core.kv_cache_utils import get_block_hash
@@ -8,40 +8,59 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.transport.protocol.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve, Store
 
-Offer = dict[int, list[int]]  # a group's block ids, by chunk
+Offer = dict[int, list[int]]  # what one group can store: the block ids of each chunk
 
 
 class Blocks:
-    """For one namespace. It keeps nothing of a request, whose hashes and tables vLLM may change."""
+    """Works out keys and blocks for one namespace, and offers only blocks with the right stamp.
 
-    def __init__(self, model: Model, pool: Any, namespace: Namespace, saves_decode: bool) -> None:
+    It keeps nothing of a request, since vLLM may change a request's hashes and tables at any step.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pool: Any,
+        namespace: Namespace,
+        saves_decode: bool,
+        has_stamp: Callable[[list[int]], bool],
+    ) -> None:
+        self._has_stamp = has_stamp
         self.saves_decode = saves_decode
         self.namespace, self.chunk_tokens = namespace, namespace.chunk_tokens
         self._model, self._pool = model, pool
         self._hashes_per_chunk = namespace.chunk_tokens // model.hash_tokens
 
     def keys(self, request: Any, chunks: int) -> bytes:
+        """A chunk's key is the start of vLLM's own hash of its last block."""
         step = self._hashes_per_chunk
         hashes = request.block_hashes[step - 1 : chunks * step : step]
         return b"".join([block_hash[:KEY_BYTES] for block_hash in hashes])
 
     def keyed_chunks(self, request: Any, tokens: int) -> int:
-        """Under async scheduling counts run ahead of the hashes. A cut prompt falls behind them."""
+        """How many chunks within the first `tokens` have a key.
+
+        Under async scheduling the counts run ahead of the hashes. A cut prompt falls behind them.
+        """
         tokens = min(tokens, request.num_tokens - self._model.lookahead_tokens)
         hashed = len(request.block_hashes) // self._hashes_per_chunk
         return min(max(0, tokens) // self.chunk_tokens, hashed, MAX_CHUNKS)
 
     def prompt_chunks(self, request: Any) -> int:
-        """Those whose keys depend on no sampled token."""
+        """How many chunks have keys that depend on no sampled token."""
         return self.keyed_chunks(request, request.num_prompt_tokens - self._model.lookahead_tokens)
 
     def final_chunks(self, request: Any, computed_tokens: int) -> int:
-        """A drafter that reads several tokens ahead writes its last positions again later."""
+        """How many computed chunks will not change again.
+
+        A drafter that reads several tokens ahead writes its last positions again later.
+        """
         unsettled_tokens = max(0, self._model.lookahead_tokens - 1)
         return self.keyed_chunks(request, computed_tokens - unsettled_tokens)
 
     def longest_hit_chunks(self, request: Any) -> int:
-        return self.keyed_chunks(request, request.num_tokens - (not self._model.allows_full_hit))
+        must_compute_tokens = 0 if self._model.allows_full_hit else 1
+        return self.keyed_chunks(request, request.num_tokens - must_compute_tokens)
 
     def destinations(
         self, request: Any, tables: Any, local_tokens: int, chunks: int
@@ -71,7 +90,7 @@ class Blocks:
     def sources(
         self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
     ) -> list[Offer]:
-        """By group: the blocks of `chunks`, or each recurrent state up to their end.
+        """What each group can store: the blocks of `chunks`, or each recurrent state among them.
 
         A request may no longer have all that a hit needs at the last chunk's edge before this
         step. vLLM's own cache may.
@@ -99,24 +118,24 @@ class Blocks:
             for offer, kept in zip(offers, chunks, strict=True)
         ]
         keys = self.keys(request, end)
-        return Store(
-            self.namespace, keys, chunks, request.num_prompt_tokens, self.saves_decode
-        ), block_ids
+        store = Store(self.namespace, keys, chunks, request.num_prompt_tokens, self.saves_decode)
+        return store, block_ids
 
     def useful_chunks(self, offers: list[Offer], chunks: range, future_chunks: int) -> int:
         """How far the offers are worth storing: to where a hit can end, now or in a later step."""
         end = max(chunks.stop, future_chunks)
-        while True:
-            gaps = (
-                chunk
-                for group, offer in zip(self.namespace.groups, offers, strict=True)
-                for needed in [group.needed_chunks(end)]
-                for chunk in range(max(needed.start, chunks.start), min(end, chunks.stop))
-                if chunk not in offer
-            )
-            if (gap := next(gaps, None)) is None:
-                return min(end, chunks.stop)
+        while (gap := self._first_gap(offers, chunks, end)) is not None:
             end = gap
+        return min(end, chunks.stop)
+
+    def _first_gap(self, offers: list[Offer], chunks: range, end: int) -> int | None:
+        """One of `chunks` that a hit up to `end` would need, and that is not on offer."""
+        for group, offer in zip(self.namespace.groups, offers, strict=True):
+            first = max(group.needed_chunks(end).start, chunks.start)
+            for chunk in range(first, min(end, chunks.stop)):
+                if chunk not in offer:
+                    return chunk
+        return None
 
     def _positions(self, number: int, chunk: int) -> range:
         """Where, in a request's block table for a group, the blocks of a chunk's entry are."""
@@ -128,7 +147,8 @@ class Blocks:
         for chunk in chunks:
             positions = self._positions(number, chunk)
             block_ids = table[positions.start : positions.stop]
-            if self._pool.null_block.block_id not in block_ids:  # else it has left the window
+            has_left_window = self._pool.null_block.block_id in block_ids
+            if not has_left_window and self._has_stamp(block_ids):
                 offer[chunk] = block_ids
         return offer
 
@@ -138,7 +158,7 @@ class Blocks:
         for group_number, block_id, boundary_tokens in states:
             chunks, rest = divmod(boundary_tokens, self.chunk_tokens)
             is_ours = group_number == self._model.group_numbers[number]
-            if is_ours and not rest and 0 < chunks <= end:
+            if is_ours and not rest and 0 < chunks <= end and self._has_stamp([block_id]):
                 # The block may have been given to something else since it was handed off.
                 held = self._pool.blocks[block_id].block_hash
                 expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
@@ -147,7 +167,7 @@ class Blocks:
         return offer
 
     def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Offer:
-        """What a hit needs at the end of `chunks`. Found by hash, so it is this very prefix's."""
+        """Find by hash, in vLLM's own cache, what a hit needs at the end of `chunks`."""
         hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
         group_numbers, offer = [self._model.group_numbers[number]], {}
         needed = self.namespace.groups[number].needed_chunks(chunks.stop)
@@ -156,6 +176,7 @@ class Blocks:
             found = [
                 self._pool.get_cached_block(request.block_hashes[n], group_numbers) for n in ends
             ]
-            if all(found):
-                offer[chunk] = [block.block_id for (block,) in found]
+            block_ids = [blocks[0].block_id for blocks in found if blocks]
+            if all(found) and self._has_stamp(block_ids):
+                offer[chunk] = block_ids
         return offer

@@ -21,65 +21,62 @@ class Eligibility:
     def __init__(self, config: Any) -> None:
         self._config, self._adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
-        self._loads, self.stores = role != "kv_producer", role != "kv_consumer"
-        self.limit = ""  # why it does less than its role asks
+        self._loads, self._stores = role != "kv_producer", role != "kv_consumer"
+        self.limit = ""  # why the engine does less than its role asks
         if self._loads and probes.needs_routes_of_a_hit(config):
             self._loads = False
-            self._note_limit(
+            limit = (
                 "stores but loads nothing, since a hit has no routed experts to return; "
                 "drop --enable-return-routed-experts, or use vLLM 0.33 or later"
             )
+            self.limit = f"it {limit}"
+            log.warning("kvshm: this engine %s", limit)
 
-    def track(self, request: Any) -> RequestState | None:
-        """None for a request that runs uncached."""
-        config = self._config
-        if request.resumable:  # streaming input rewrites its own prompt
-            return None
+    def state_of(self, request: Any) -> RequestState:
+        """Decide what a new request may do. An early return leaves it uncached."""
+        config, state = self._config, RequestState(request)
+        if request.lora_request:
+            state.adapter = self._adapters.identify(request.lora_request)
+        if _shifts_positions(config, request) or (request.lora_request and not state.adapter):
+            state.hashed_tokens = 0
+            return state
+        if request.resumable:
+            # New input replaces its last sampled token, whose hash vLLM keeps before 0.32.
+            state.hashed_tokens = request.num_prompt_tokens
+            return state
         if request.mm_features and _names_media_by_counter(config):
-            return None
-        if _shifts_positions(config, request):
-            if config.cache_config.enable_prefix_caching:
-                self.stop_storing(
-                    "a request set mrope_position_delta, and vLLM's prefix cache may hand its "
-                    "shifted KV to others; to keep storing, pass --no-enable-prefix-caching"
-                )
-            return None
-        adapter = None
-        if request.lora_request and not (adapter := self._adapters.identify(request.lora_request)):
-            return None
+            return state
         try:
             options = RequestOptions.parse(request.kv_transfer_params)
         except (Error, AttributeError) as error:
             log.warning("kvshm: request %r runs uncached: %s", request.request_id, error)
-            return None
-        limit = sys.maxsize if options.max_offload_tokens is None else options.max_offload_tokens
-        return RequestState(
-            request,
-            adapter,
-            is_private=not all(_is_named_by_content(config, item) for item in request.mm_features),
-            may_load=self._loads and not (options.skip_load or probes.skips_reading(request)),
-            max_store_tokens=0 if options.skip_save else limit,
-            retentions=[Retention(options.retain_s)] if options.retain_s else [],
-            tags=options.tags,
-        )
+            return state
+        state.tags = options.tags
+        state.is_private = not all(_is_named_by_content(config, x) for x in request.mm_features)
+        state.may_load = self._loads and not options.skip_load and self._may_hit(request)
+        if self._stores and not options.skip_save:
+            limit = options.max_offload_tokens
+            state.max_store_tokens = sys.maxsize if limit is None else limit
+        if options.retain_s:
+            state.retentions.append(Retention(options.retain_s))
+        state.is_cached = True
+        return state
 
-    def has_same_adapter(self, tracked: RequestState) -> bool:
-        """Its files may have changed since the request arrived."""
-        lora = tracked.request.lora_request
-        return not lora or self._adapters.identify(lora) == tracked.adapter
+    def has_same_adapter(self, state: RequestState) -> bool:
+        """Whether the adapter's files are still those that the request arrived with."""
+        lora = state.request.lora_request
+        return not lora or self._adapters.identify(lora) == state.adapter
 
-    def stop_storing(self, reason: str) -> None:
-        if self.stores:
-            self.stores = False
-            self._note_limit(f"stores no more: {reason}")
-
-    def _note_limit(self, limit: str) -> None:
-        self.limit = f"it {limit}"
-        log.warning("kvshm: this engine %s", limit)
+    def _may_hit(self, request: Any) -> bool:
+        # In a MultiConnector only the first member with a hit loads, and a prefill node has it all.
+        is_delivered = (request.kv_transfer_params or {}).get("do_remote_prefill")
+        if is_delivered and probes.has_other_members(self._config):
+            return False
+        return not probes.skips_reading(request)
 
 
 def _names_media_by_counter(config: Any) -> bool:
-    """vLLM does so with both of its caches off, and such a name never returns."""
+    """With both of its caches off, vLLM names media by a counter, so no name is ever seen again."""
     media = config.model_config.multimodal_config
     return bool(
         media and not media.mm_processor_cache_gb and not config.cache_config.enable_prefix_caching
@@ -88,7 +85,7 @@ def _names_media_by_counter(config: Any) -> bool:
 
 def _is_named_by_content(config: Any, item: Any) -> bool:
     """A client's own id may name other media in another engine, or after a restart."""
-    # Beside remote encoders, an id that looks like a digest has not been marked: see compat.py.
+    # Beside remote encoders, an id that looks like a digest may be a client's: see patches.py.
     is_digest = _DIGEST.fullmatch(item.mm_hash or item.identifier)
     return bool(is_digest and not config.ec_transfer_config)
 

@@ -1,31 +1,32 @@
 """What the scheduler's side knows of one request.
 
-    WAITING ──a hit──► OFFERED ──blocks──► LOADING ──every rank──► LOADED
-       │                  │                                          │
-       └──── blocks, but for no load of ours ──► COMPUTING ◄──a step─┘
+    WAITING ──a hit──► OFFERED ──blocks──► LOADING ──every rank, and a seat──► COMPUTING
+       │                  │                                                       ▲
+       └──────────────────┴────────── blocks, but for no load of ours ────────────┘
 
 vLLM asks about a request only while it has no KV, so each question puts it back in WAITING: after
-a failed allocation, a failed load, a reset or a preemption. A request can finish in any state.
+a failed allocation, a failed load, a reset or a preemption. A request can finish in any phase.
 """
 
 import enum
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Answer, Lookups
 from kvshm.connector.vllm.scheduler.blocks import Blocks
+from kvshm.connector.vllm.scheduler.stamps import Stamp
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention
 
 _STALE_S = 0.5  # a request that waited longer than this is looked up again
 
 
-class State(enum.Enum):
+class Phase(enum.Enum):
     WAITING = enum.auto()
     OFFERED = enum.auto()
     LOADING = enum.auto()
-    LOADED = enum.auto()  # or failed; it has not run yet
     COMPUTING = enum.auto()
 
 
@@ -47,16 +48,17 @@ class PendingLookup:
 
     @property
     def answered_chunks(self) -> int:
-        """By whatever answer has come, without waiting."""
+        """The chunks that the latest answer found. This never waits for one."""
         return (self._answer and self._answer.chunks) or self._found_chunks or 0
 
     def is_open_for_this_step(self) -> bool:
+        """Whether the first answer is still out, and this step has no time left to wait."""
         if not self._answer or self._found_chunks is not None:
             return False
         return self._answer.chunks is None and not self._lookups.has_budget()
 
     def found_chunks(self, now: float) -> int | None:
-        """None until the first answer. An old one is renewed, if the step has time for that."""
+        """The hit, or None until the first answer. An old answer is renewed if there is time."""
         self._collect()
         answer = self._answer
         is_due = not answer or (answer.chunks is not None and now > answer.sent_at + _STALE_S)
@@ -72,11 +74,14 @@ class PendingLookup:
 
 @dataclass(slots=True, eq=False)
 class RequestKeys:
-    """A request within one namespace."""
+    """A request's keys within one namespace, and how far it has been looked up and stored there.
+
+    The request gets a new one when the engine's namespace changes, or its load is lost.
+    """
 
     engine_namespace: Namespace
     blocks: Blocks
-    question: PendingLookup | None = None
+    lookup: PendingLookup | None = None
     stored_chunks: int = 0  # loaded, or offered to the server
     computed_chunks: int = 0  # as of the last store that was planned
     rewinds: int = 0  # how often a failed store has set those two back
@@ -84,32 +89,41 @@ class RequestKeys:
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    request: Any
-    adapter: str | None
-    is_private: bool  # its hashes mean something only within this engine
-    may_load: bool
-    max_store_tokens: int
-    retentions: list[Retention]
+    """What a request may do with the cache, and where it stands. By default it runs uncached."""
+
+    request: Any  # vLLM's own
+    adapter: str | None = None  # the fingerprint of its LoRA adapter
+    hashed_tokens: int = sys.maxsize  # past these, its hashes and stamp do not describe its KV
+    is_cached: bool = False
+    is_private: bool = False  # its hashes mean something only within this engine
+    may_load: bool = False
+    max_store_tokens: int = 0
+    retentions: list[Retention] = field(default_factory=list)
     tags: str = ""
-    state: State = State.WAITING
-    generation: bytes = b""  # the engine's, when the request's KV began
+    phase: Phase = Phase.WAITING
+    stamp: Stamp | None = None  # as of when its KV began
+    trusted_tokens: int = 0  # up to which the blocks that it fills get that stamp
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
-    first_hit_at: float | None = None
-    placed: RequestKeys | None = None
+    keys: RequestKeys | None = None
 
-    def storable_prompt_chunks(self, placed: RequestKeys) -> int:
-        allowed_chunks = self.max_store_tokens // placed.blocks.chunk_tokens
-        return min(placed.blocks.prompt_chunks(self.request), allowed_chunks)
+    def begin(self, stamp: Stamp, local_tokens: int) -> None:
+        """The request has no KV, and vLLM would start it from so many tokens of its own cache."""
+        self.phase, self.local_tokens = Phase.WAITING, local_tokens
+        self.stamp, self.trusted_tokens = stamp, self.hashed_tokens
 
-    def storable_chunks(self, placed: RequestKeys, scheduled_tokens: int) -> int:
-        """Once this step has computed so many more tokens."""
-        blocks, tokens = placed.blocks, self.request.num_computed_tokens + scheduled_tokens
-        limit = self.max_store_tokens // blocks.chunk_tokens
-        if not blocks.saves_decode:
-            limit = self.storable_prompt_chunks(placed)
+    def distrust_from(self, token: int) -> None:
+        self.trusted_tokens = min(self.trusted_tokens, token)
+
+    def storable_prompt_chunks(self, keys: RequestKeys) -> int:
+        allowed_chunks = self.max_store_tokens // keys.blocks.chunk_tokens
+        return min(keys.blocks.prompt_chunks(self.request), allowed_chunks)
+
+    def storable_chunks(self, keys: RequestKeys, scheduled_tokens: int) -> int:
+        """How many chunks may be stored once this step has computed so many more tokens."""
+        blocks, tokens = keys.blocks, self.request.num_computed_tokens + scheduled_tokens
+        if blocks.saves_decode:
+            limit = self.max_store_tokens // blocks.chunk_tokens
+        else:
+            limit = self.storable_prompt_chunks(keys)
         return min(blocks.final_chunks(self.request, tokens), limit)
-
-    def store_no_further(self, tokens: int | None) -> None:
-        if tokens is not None:
-            self.max_store_tokens = min(self.max_store_tokens, tokens)

@@ -1,0 +1,205 @@
+"""The methods of vLLM's that kvshm wraps, because its connector API has no hook for them.
+
+A wrap goes in only on a release on which kvshm caches, and it changes nothing in an engine that
+does not use kvshm. What a wrap asks of a connector passes that connector's guard.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvshm.connector.vllm import plugin
+from kvshm.connector.vllm.compat import releases
+from kvshm.connector.vllm.guard import answering
+
+_WEIGHT_UPDATES = "reload_weights", "update_weights", "finish_weight_update", "reset_weights"
+_PROCESS_MARK = f"@{secrets.token_hex(8)}"
+
+
+def wrap_configuration() -> None:
+    """This is for every process of vLLM's. A release that lacks one of these goes without."""
+    if not releases.may_cache(vllm.__version__):
+        return
+    with contextlib.suppress(ImportError, AttributeError):
+        multi = _find(f"{base.__package__}.multi_connector.MultiConnector")
+        _wrap(multi, "_get_connector_classes_and_configs", _mark_members)
+    with contextlib.suppress(ImportError, AttributeError):
+        _wrap(_find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
+
+
+def wrap_scheduler() -> None:
+    scheduler = _find("vllm.v1.core.sched.scheduler.Scheduler")
+    for name in "get_kv_connector", "add_request":  # the engine calls the first as it starts
+        _wrap(scheduler, name, _bind_scheduler)
+    _wrap(_find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _free_blocks_for_reset)
+
+
+def wrap_worker(config: Any) -> None:
+    name = config.parallel_config.worker_cls
+    worker = _find("vllm.v1.worker.gpu_worker.Worker" if name == "auto" else name)
+    for method in _WEIGHT_UPDATES:
+        if hasattr(worker, method):
+            _wrap(worker, method, _announce_new_weights)
+
+
+# Configuration
+
+
+def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
+    """Tell kvshm that it has company: MultiConnector shows each member only its own settings."""
+    members = original(*arguments, **options)
+    _mark_ours(members)
+    return members
+
+
+@answering()
+def _mark_ours(members: Any) -> None:
+    for connector_class, config in members:
+        if _is_ours(connector_class):
+            config.kv_transfer_config.kvshm_is_member = True
+
+
+def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: Any) -> Any:
+    """Make a client's id for an image differ in each process.
+
+    vLLM may hash such an id into what looks like a digest of the content, and another client of
+    another engine may use the same id for another image.
+    """
+    ids = original(renderer, *arguments, **options)
+    return _marked(ids, renderer) or ids
+
+
+@answering()
+def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
+    transfer = renderer.config.kv_transfer_config
+    if not (transfer and _selects_kvshm(vars(transfer))):
+        return None
+    if renderer.config.ec_transfer_config:  # remote encoders must see the same ids
+        return None
+    return {
+        modality: [None if name is None else name + _PROCESS_MARK for name in names]
+        for modality, names in ids.items()
+    }
+
+
+def _selects_kvshm(transfer: Mapping[str, Any]) -> bool:
+    """Whether a `kv_transfer_config` names kvshm, alone or within a MultiConnector."""
+    name = transfer.get("kv_connector")
+    if name == plugin.LMCACHE_NAME:  # vLLM tries a module's path before any registered name
+        return not transfer.get("kv_connector_module_path") and plugin.replaces_lmcache()
+    members = (transfer.get("kv_connector_extra_config") or {}).get("connectors", ())
+    return name == plugin.NAME or (name == "MultiConnector" and any(map(_selects_kvshm, members)))
+
+
+# The scheduler
+
+
+def _bind_scheduler(original: Any, scheduler: Any, *arguments: Any, **options: Any) -> Any:
+    """Show the connector vLLM's scheduler, which no hook passes, before any request comes."""
+    for connector in _ours_in(scheduler.connector):
+        connector.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
+        connector.bind_scheduler(scheduler)
+    return original(scheduler, *arguments, **options)
+
+
+def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options: Any) -> Any:
+    """End kvshm's jobs before a reset, since vLLM resets only a pool whose blocks are all free."""
+    scheduler = core.scheduler
+    connectors = _ours_in(getattr(scheduler, "connector", None))
+    if not connectors:
+        return original(core, *arguments, **options)
+    preempts = arguments[0] if arguments else options.get("reset_running_requests")
+    if preempts or not scheduler.running:  # else the reset fails, whatever kvshm does
+        _end_jobs(core, connectors)
+    with contextlib.ExitStack() as stack:
+        if _is_ours(scheduler.connector):  # another member may need the frees deferred
+            answering()(stack.enter_context)(_freeing_at_once(scheduler))
+        is_emptied = original(core, *arguments, **options)
+    if is_emptied:
+        for connector in connectors:
+            connector.on_prefix_cache_emptied()
+    return is_emptied
+
+
+@answering()
+def _end_jobs(core: Any, connectors: list[Any]) -> None:
+    by_rank = core.model_executor.collective_rpc(_settle_jobs)
+    for connector, reports in zip(connectors, zip(*by_rank, strict=True), strict=True):
+        connector.free_blocks_for_reset(reports)
+
+
+@contextlib.contextmanager
+def _freeing_at_once(scheduler: Any) -> Iterator[None]:
+    """Free the blocks that vLLM keeps, for a connector's sake, while a step is in flight.
+
+    An idle in-process engine never collects that step. kvshm's loads need no such care, since they
+    queue behind it.
+    """
+    while scheduler.deferred_frees:
+        _, blocks = scheduler.deferred_frees.popleft()
+        scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))
+    defers, scheduler.defer_block_free = scheduler.defer_block_free, False
+    try:
+        yield
+    finally:
+        scheduler.defer_block_free = defers
+
+
+# A worker
+
+
+def _settle_jobs(worker: Any) -> list[Any]:
+    return [connector.settle_jobs() for connector in _ours_in_this_worker()]
+
+
+def _announce_new_weights(original: Any, *arguments: Any, **options: Any) -> Any:
+    for connector in _ours_in_this_worker():  # first: an update that raises may have changed some
+        connector.before_weights_change()
+    return original(*arguments, **options)
+
+
+def _ours_in_this_worker() -> list[Any]:
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    return _ours_in(get_kv_transfer_group()) if has_kv_transfer_group() else []
+
+
+# Wrapping
+
+
+def _is_ours(connector: Any) -> bool:
+    return getattr(connector, "is_kvshm", False)
+
+
+def _ours_in(connector: Any) -> list[Any]:
+    """kvshm's connectors, alone or within a MultiConnector."""
+    if _is_ours(connector):
+        return [connector]
+    return [ours for member in getattr(connector, "_connectors", ()) for ours in _ours_in(member)]
+
+
+def _find(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a method once, however often it is asked. `wrapper` takes the original first."""
+    found = inspect.getattr_static(owner, name)
+    original = found.__func__ if isinstance(found, classmethod) else found
+    if getattr(original, "kvshm_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    wrapped.kvshm_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)

@@ -1,0 +1,38 @@
+"""How an optional feature plugs into the scheduler's side. `optional/` has the features."""
+
+from typing import Any
+
+from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
+
+
+class Feature:
+    """A feature overrides the events that it cares for."""
+
+    needs_a_step = False  # whether an idle engine should go on stepping for its sake
+
+    def on_new_request(self, state: RequestState) -> None:
+        """A request has arrived, and its lookup has not gone out yet."""
+
+    def on_request_finished(self, state: RequestState) -> None:
+        """A request has ended or was aborted, and vLLM is about to free its blocks."""
+
+    def on_chunks_offered(self, request: Any, keys: RequestKeys, chunks: int) -> None:
+        """The server may now have so many chunks of a request, as a lookup or a store has ended."""
+
+    def on_step(self, output: Any) -> None:
+        """vLLM has scheduled a step. Jobs that are added now go out with it."""
+
+    def on_prefix_cache_emptied(self) -> None:
+        """vLLM has reset its own cache."""
+
+    def defers_stores(self, state: RequestState) -> bool:
+        """Whether this feature stores a request's chunks itself, at a time of its choosing."""
+        return False
+
+    def delays_load(self, state: RequestState, tokens: int) -> bool:
+        """Whether a hit of so many tokens should wait a step before it takes blocks."""
+        return False
+
+    def take_events(self) -> list[Any]:
+        """Events for vLLM to publish after this step."""
+        return []

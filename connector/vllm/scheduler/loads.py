@@ -1,0 +1,78 @@
+"""From a request's lookup to its load.
+
+The lookup goes out when the request arrives. When vLLM asks about the request, the answer becomes
+an offer of tokens. If vLLM takes the offer, it allocates blocks, and a job loads into them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvshm.connector.lookups import Lookups
+from kvshm.connector.vllm.scheduler.admission import Admission
+from kvshm.connector.vllm.scheduler.feature import Feature
+from kvshm.connector.vllm.scheduler.namespaces import Namespaces
+from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
+from kvshm.connector.vllm.scheduler.request import PendingLookup, Phase, RequestKeys, RequestState
+from kvshm.transport.protocol.messages import Lookup
+
+CONSUMER_WAIT_S = 0.5  # for the stores that a producer has announced
+
+
+class Loads:
+    def __init__(
+        self,
+        role: str,
+        lookups: Lookups,
+        namespaces: Namespaces,
+        admission: Admission,
+        jobs: PendingJobs,
+        features: Sequence[Feature],
+        clock: Callable[[], float],
+    ) -> None:
+        self._role, self._lookups, self._namespaces = role, lookups, namespaces
+        self._admission, self._jobs, self._features, self._clock = admission, jobs, features, clock
+
+    def look_up(self, state: RequestState) -> None:
+        if state.may_load and (keys := self._namespaces.keys_of(state)):
+            self._lookup_for(state.request, keys).send()
+
+    def offer(self, state: RequestState) -> int | None:
+        """The tokens to load after vLLM's own hit, or None to be asked again in a later step."""
+        if self._namespaces.is_about_to_open and state.is_cached:
+            return None  # neither a load nor a store can be planned yet
+        if not state.may_load or not (keys := self._namespaces.keys_of(state)):
+            return 0
+        lookup = self._lookup_for(state.request, keys)
+        if lookup.asked_tokens <= state.local_tokens:
+            return 0
+        chunks = lookup.found_chunks(self._clock())
+        if chunks is None:
+            return None
+        tokens = chunks * keys.blocks.chunk_tokens - state.local_tokens
+        granted = self._admission.grant(tokens) if tokens > 0 else 0
+        if not granted:
+            return granted
+        if any(feature.delays_load(state, tokens) for feature in self._features):
+            return None
+        state.phase, state.offered_tokens = Phase.OFFERED, tokens
+        return tokens
+
+    def plan(self, state: RequestState, tables: Any, tokens: int) -> None:
+        """Add the job, unless vLLM has allocated for another hit than it was offered."""
+        request, keys = state.request, state.keys
+        if not keys or state.phase is not Phase.OFFERED or tokens != state.offered_tokens:
+            return
+        chunks = (state.local_tokens + tokens) // keys.blocks.chunk_tokens
+        keys.stored_chunks = keys.computed_chunks = chunks
+        if planned := keys.blocks.destinations(request, tables, state.local_tokens, chunks):
+            self._jobs.add_load(request.request_id, *planned, tokens)
+
+    def _lookup_for(self, request: Any, keys: RequestKeys) -> PendingLookup:
+        """The lookup for the request as it is now: another connector may have cut its prompt."""
+        blocks = keys.blocks
+        chunks = blocks.longest_hit_chunks(request)
+        if not keys.lookup or keys.lookup.asked_chunks != chunks:
+            wait_s = CONSUMER_WAIT_S if self._role == "kv_consumer" else 0.0
+            lookup = Lookup(blocks.namespace, blocks.keys(request, chunks), wait_s=wait_s)
+            keys.lookup = PendingLookup(self._lookups, lookup)
+        return keys.lookup

@@ -33,6 +33,7 @@ def _loop(chunk_tokens, saves_decode, turns):
             [configs.Layer(block_tokens=_BLOCK_TOKENS)],
             max_tokens=_FIRST_TOKENS + turns * (_OUTPUT_TOKENS[1] + _RESULT_TOKENS[1]),
             step_tokens=2048,
+            prefix_caching=False,  # as if each turn met another engine
             settings={"kvshm.save_decode_cache": saves_decode},
         )
         prompt, added = [], _FIRST_TOKENS

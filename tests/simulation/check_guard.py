@@ -30,7 +30,7 @@ from kvshm.connector.vllm.scheduler import (
     stores,
 )
 from kvshm.connector.vllm.worker.caching import CachingWorker
-from tests.simulation.check_standing import rows
+from tests.simulation.check_status import rows
 from tests.simulation.connector import Planted
 from tests.simulation.host import Host
 from tests.simulation.serving import CHUNK, PROMPT, evict, names, run, serve, start

@@ -2,6 +2,7 @@
 
 A wrap goes in only on a release on which kvshm caches, and it changes nothing in an engine that
 does not use kvshm. What a wrap asks of a connector passes that connector's guard.
+docs/contributing/vllm-releases.md lists them all.
 """
 
 import contextlib

@@ -19,7 +19,7 @@ import msgspec
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from kvshm.connector.lookups import Answer
+from kvshm.connector.lookups import PendingAnswer
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.scheduler.feature import Feature
@@ -55,7 +55,7 @@ class KVEvents(Feature):
         # Chunks that part midway share their first blocks. Some routers count references and some
         # do not, so a block is announced once, and withdrawn with the last chunk that has it.
         self._references: collections.Counter[Any] = collections.Counter()
-        self._answer: Answer | None = None
+        self._answer: PendingAnswer | None = None
         self._position: int | None = None  # in the server's feed
         self._leaving = collections.deque[_Chunk]()  # no longer announced, and not yet withdrawn
         self._session: Any = None  # whose feed that is

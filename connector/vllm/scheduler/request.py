@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvshm.connector.lookups import Answer, Lookups
+from kvshm.connector.lookups import Lookups, PendingAnswer
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.stamps import Stamp
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention
@@ -37,7 +37,7 @@ class PendingLookup:
         self.asked_chunks = len(lookup.keys) // KEY_BYTES
         self.asked_tokens = self.asked_chunks * lookup.namespace.chunk_tokens
         self._lookups, self._lookup = lookups, lookup
-        self._answer: Answer | None = None
+        self._answer: PendingAnswer | None = None
         self._found_chunks: int | None = None
 
     def send(self) -> None:

@@ -63,7 +63,7 @@ class AcceptedJobs:
     def fail_all(self) -> None:
         """No job so far may succeed. A store that is under way is never committed."""
         self.refuse(*Direction)
-        self._running.void_all()
+        self._running.abandon_all()
 
     def collect(self) -> list[Outcome]:
         """Note what has ended or become overdue. A load's outcome counts the tokens it spared."""

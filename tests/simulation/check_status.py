@@ -12,9 +12,7 @@ from tests.simulation.serving import run, serve, start
 
 def rows(host):
     host.run_copies()
-    service = host.server.service
-    sessions = service.sessions.present()
-    return service.stats.engines.rows(sessions, service.models.engines_in_l1())
+    return host.server.service.status()["engines"]
 
 
 def states(host, engine):

@@ -176,6 +176,7 @@ def test_a_fault_in_a_hook_of_the_class_gets_a_safe_answer(faults, monkeypatch):
 
 @pytest.mark.parametrize("setting", [{"kvshm.prot": 1}, {"kvshm.transport": "cuda_ipc"}])
 def test_a_setting_that_cannot_work_still_stops_the_start(host, setting):
+    host.routes["cuda_ipc"] = host.routes["cuda_ipc"]._replace(needs_gpu=True)
     with pytest.raises(BadSetting, match=r"did you mean kvshm\.port|cannot reach tensors on cpu"):
         start(host, settings=setting)
 

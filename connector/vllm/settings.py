@@ -25,7 +25,7 @@ _TAG = re.compile(r"(?is)\s*(?:kvshm|lmcache)\.tag\.(.+)")
 
 
 def _host(value: Any, name: str) -> str:
-    """It may bring its own port."""
+    """Check a host's name, which may bring its own port."""
     try:
         Address.parse(value)
     except Error as error:
@@ -108,6 +108,8 @@ _NOT_NEEDED_IN_A_REQUEST = {
 
 @dataclass(frozen=True)
 class Settings:
+    """An engine's settings. docs/reference.md describes each."""
+
     address: Address
     mq_timeout: float = 300.0
     heartbeat_interval: float = 10.0
@@ -155,6 +157,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class RequestOptions:
+    """What one request asks of the cache."""
+
     skip_save: bool = False
     skip_load: bool = False
     max_offload_tokens: int | None = None
@@ -190,7 +194,10 @@ class RequestOptions:
 
 
 def _tags(params: Mapping[str, Any]) -> str:
-    """Whatever their order and prefix. In doubt they differ, as do `User` and `user`."""
+    """A request's tags as one string, whatever their order and prefix.
+
+    In doubt two tags differ, as do `User` and `user`.
+    """
     tags = set()
     for key, value in params.items():
         if value is not None and (match := _TAG.match(str(key))):

@@ -33,6 +33,8 @@ _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
 
 @dataclass
 class Stats(KVConnectorStats):
+    """The counts of some steps, in the form that vLLM sends between its processes."""
+
     data: dict[str, Any]
 
     def reset(self) -> None:
@@ -85,6 +87,7 @@ class Recorder:
         self._add("lookup_wait_seconds", seconds)
 
     def condition(self, state: EngineState, connected: bool) -> None:
+        """Note the engine's state, if it has changed."""
         if self._condition != (state, connected):
             self._condition = state, connected
             self._data |= {"state": state if connected else "uncached", "connected": int(connected)}
@@ -101,6 +104,8 @@ class Recorder:
 
 
 class Metrics(KVConnectorPromMetrics):
+    """The `vllm:kvshm_*` series of vLLM's own /metrics."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._recorders: dict[tuple[int, str], Any] = {}

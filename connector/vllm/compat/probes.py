@@ -45,6 +45,7 @@ def has_fixed_hash_seed() -> bool:
 
 
 def has_other_members(config: Any) -> bool:
+    """Whether kvshm is one of several connectors in a MultiConnector."""
     return getattr(config.kv_transfer_config, "kvshm_is_member", False)
 
 
@@ -58,7 +59,10 @@ def needs_routes_of_a_hit(config: Any) -> bool:
 
 
 def hashed_lookahead(config: Any) -> int | None:
-    """None if block hashes miss tokens that EAGLE or MTP reads. 0.33 does beside any connector."""
+    """How many later tokens a block's hash covers, for a drafter that reads ahead.
+
+    It is None if the hashes miss some that the drafter reads, as on 0.33 beside any connector.
+    """
     if tokens := getattr(config, "num_hash_lookahead_tokens", 0):
         return int(tokens)
     speculator = getattr(config.speculative_config, "speculator_config", None)  # 0.34
@@ -66,7 +70,7 @@ def hashed_lookahead(config: Any) -> int | None:
 
 
 def longest_drafted(config: Any) -> int | None:
-    """The V1 runner, gone in 0.34, skips the drafter for a batch with any longer sequence."""
+    """The length above which the V1 runner, gone in 0.34, skips the drafter for a whole step."""
     if getattr(config, "use_v2_model_runner", True) or not _has("vllm.v1.worker.gpu_model_runner"):
         return None
     draft = config.speculative_config
@@ -116,14 +120,17 @@ def restored_groups(kv_cache_config: Any) -> tuple[int, ...]:
 
 
 def replays_after_a_hit(group: Any) -> bool:
+    """Whether vLLM computes this group's window again after a hit, so that it needs no load."""
     return bool(getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0))  # 0.31
 
 
 def named_replicas(kv_cache_config: Any) -> int:
+    """How many ranks vLLM itself says hold the same KV."""
     return getattr(kv_cache_config, "kv_tp_replicas", 1)  # 0.31, and only for MLA
 
 
 def keeps_boundary_states(mamba_manager: Any) -> bool:
+    """Whether vLLM keeps a recurrent layer's state at the edges of blocks."""
     if hasattr(mamba_manager, "prefix_caching"):  # 0.35
         return bool(mamba_manager.prefix_caching)
     return bool(mamba_manager.mamba_cache_mode == "align" and mamba_manager.enable_caching)
@@ -139,6 +146,7 @@ def rows_per_block(shape: tuple[int, ...], spec: Any, num_blocks: int) -> int | 
 
 
 def attends_to_its_future(layer: Any) -> bool:
+    """Whether a prompt's tokens see later ones, so that no prefix has KV of its own."""
     from vllm.model_executor.layers.attention import PrefillPrefixLMAttention  # workers only
 
     return isinstance(layer, PrefillPrefixLMAttention)
@@ -148,13 +156,17 @@ def attends_to_its_future(layer: Any) -> bool:
 
 
 def skips_reading(request: Any) -> bool:
+    """Whether the request needs every token computed, as for the logprobs of its prompt."""
     if hasattr(request, "skip_reading_external_kv"):  # 0.34
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
 
 
 def may_wait(request: Any) -> bool:
-    """0.26 fails if a preempted request ends, by a step still in flight, while it is set aside."""
+    """Whether a request may be told to wait for its lookup.
+
+    0.26 fails if a preempted request ends, by a step still in flight, while it is set aside.
+    """
     return hasattr(request, "num_stale_output_tokens") or not request.num_in_flight_tokens
 
 

@@ -30,6 +30,7 @@ def lookahead_tokens(config: Any) -> int:
 
 
 def longest_drafted(config: Any) -> int | None:
+    """The length above which vLLM skips the drafter for a whole step, if it ever does."""
     return probes.longest_drafted(config) if has_draft_kv(config) else None
 
 

@@ -8,7 +8,7 @@ from kvshm.shm_layout.errors import Error
 
 
 def check_features(config: Any) -> None:
-    """Raises `Error`, with the reason."""
+    """Raise `Error`, with the reason, if the configuration alone rules caching out."""
     model, parallel = config.model_config, config.parallel_config
     if model.is_diffusion or config.attention_config.use_non_causal:
         raise Error(NO_CAUSAL_KV)

@@ -21,6 +21,8 @@ _WORKERS = "KV layout, attention backend or processor"
 
 @dataclass(frozen=True)
 class CacheGroup:
+    """Layers that vLLM caches alike, and how much of their past a hit needs."""
+
     block_tokens: int
     reach_tokens: int | None  # how far back a hit needs this group; None is to the start
     recurrent: bool = False
@@ -36,7 +38,10 @@ class CacheGroup:
 
 
 class Model:
-    """Raises `Error`, with the reason, for a model that must run uncached."""
+    """What kvshm knows of an engine's model: its cache groups, its ranks and its identity.
+
+    The constructor raises `Error`, with the reason, for a model that must run uncached.
+    """
 
     def __init__(self, config: Any, kv_cache_config: Any, kv_cache_manager: Any) -> None:
         check_features(config)
@@ -98,6 +103,7 @@ class Model:
         return [shards[rank] for rank in sorted(shards)]
 
     def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:
+        """The engine's namespace, whose chunks are the server's, rounded up to whole blocks."""
         # Recurrent state exists only at the edges of blocks.
         chunk_blocks = 1 if self.recurrent else math.ceil(default_chunk_tokens / self.block_tokens)
         chunk_tokens = chunk_blocks * self.block_tokens
@@ -125,7 +131,10 @@ class Model:
 
 
 def _check_needs_no_load(group: Any, manager: Any) -> None:
-    """A ring is empty at a block's edge, and vLLM computes a replayed window again."""
+    """A group that kvshm cannot load must be one that vLLM fills itself after a hit.
+
+    A ring is empty at a block's edge, and vLLM computes a replayed window again.
+    """
     kind = type(manager).__name__.removesuffix("Manager")
     if kind not in _RINGS and not probes.replays_after_a_hit(group):
         raise Error(f"kvshm does not know what a hit leaves in a {kind} group that it cannot load")

@@ -10,7 +10,10 @@ _WHOLE_BLOCKS = 16, 32, 64  # no CUDA kernel takes a part of one of these, yet n
 
 
 def preferred_layout(vllm_config: Any) -> str | None:
-    """vLLM drops a layout that a backend refuses, but stops on the conflicts ruled out here."""
+    """The layout to ask for, or None to leave the choice to vLLM.
+
+    vLLM drops a layout that a backend refuses, but it stops on the conflicts ruled out here.
+    """
     if not (current_platform.is_cuda() and probes.knows_block_major_layout()):
         return None
     # MultiConnector fails if its members ask for different ones.

@@ -14,7 +14,7 @@ _COUNTS_KV_HEADS = re.compile(r"(key_value|kv)_head(s|_num)|head_kv|query_group"
 
 
 def count(config: Any, kv_cache_config: Any, specs: list[Any]) -> int:
-    """For the layers of one rank."""
+    """How many neighbouring ranks hold the same KV as the layers that `specs` describe."""
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         return 1  # ranks with the same heads then hold different tokens
@@ -42,6 +42,7 @@ def _kv_heads(model: Any) -> Iterator[int]:
 
 
 def _counts_in(value: Any, counts: bool) -> Iterator[int]:
+    """The numbers in a model's configuration whose names say that they count KV heads."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _counts_in(item, counts or bool(_COUNTS_KV_HEADS.search(str(name))))

@@ -18,6 +18,7 @@ from kvshm.shm_layout.errors import Error
 def describe(
     config: Any, kv_cache_config: Any, kv_caches: dict[str, Any]
 ) -> tuple[tensors.PagedTensors, Shard]:
+    """Return the rank's tensors and its shard, or raise `Error` if they cannot be cached."""
     layers = config.compilation_config.static_forward_context.values()
     # On 0.35 nothing in the scheduler's configuration tells of these layers.
     if any(map(probes.attends_to_its_future, layers)):
@@ -49,13 +50,13 @@ def _paged(name: str, tensor: Any, spec: Any, num_blocks: int) -> tuple[Any, int
 
 
 def _backends(layers: Any) -> list[str]:
-    """The backend decides what the bytes within a page mean."""
+    """The attention backends' names. A backend decides what the bytes within a page mean."""
     backends = (layer.get_attn_backend() for layer in layers if hasattr(layer, "get_attn_backend"))
     return sorted({f"{backend.__module__}.{backend.__qualname__}" for backend in backends})
 
 
 def _processor(config: Any, paged: tensors.PagedTensors) -> object:
-    """A backend may pack pages for the processor that it runs on."""
+    """The kind of processor, since a backend may pack pages for the one that it runs on."""
     if paged.memory.on_gpu:
         return torch.cuda.get_device_capability(paged.torch_device)
     processor = platform.machine(), torch.backends.cpu.get_cpu_capability()

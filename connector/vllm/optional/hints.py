@@ -28,7 +28,7 @@ class _Lease(msgspec.Struct):
 
 
 def parse(request: Any) -> list[tuple[str, float]]:
-    """Each lease's name and seconds, in order. A release has 0 seconds."""
+    """The name and the seconds of each retention that a request asks for. A release has 0."""
     # vLLM's HTTP servers have no field for them, so they may come among the transfer's options.
     hints = getattr(request, "kv_hints", None) or (request.kv_transfer_params or {}).get("kv_hints")
     if not hints:

@@ -42,6 +42,8 @@ class _Chunk:
 
 
 class KVEvents(Feature):
+    """Keeps track of which chunks routers have been told of. The states are drawn above."""
+
     def __init__(self, side: CachingScheduler) -> None:
         model = side.model
         self._manager, self._model = side.manager, model

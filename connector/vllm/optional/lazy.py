@@ -51,6 +51,8 @@ class _Tail(NamedTuple):
 
 
 class LazyStores(Feature):
+    """Remembers the prompts of finished requests, and stores each as its eviction draws near."""
+
     def __init__(self, side: CachingScheduler, keeps_requests: bool) -> None:
         self._model, self._manager, self._pool = side.model, side.manager, side.manager.block_pool
         self._namespaces, self._stores, self._jobs = side.namespaces, side.stores, side.jobs
@@ -95,6 +97,7 @@ class LazyStores(Feature):
 
     @property
     def _depth_blocks(self) -> int:
+        """How far into the free queue a step looks."""
         most = max(self._largest_step_blocks, int(self._pool.num_gpu_blocks * _MOST_OF_POOL))
         return min(_STEPS_AHEAD * self._largest_step_blocks, most)
 
@@ -104,6 +107,7 @@ class LazyStores(Feature):
                 self._store(due)
 
     def _first_due(self, depth_blocks: int) -> Any:
+        """The first block, so far into the free queue, that ends a chunk yet to be stored."""
         block = self._pool.free_block_queue.fake_free_list_head
         for _ in range(depth_blocks):
             if not (block := block.next_free_block):

@@ -9,6 +9,8 @@ from kvshm.transport.copy.plan import Direction
 
 
 class Admission:
+    """Keeps loads from taking so much of vLLM's pool that a request could no longer be computed."""
+
     def __init__(self, model: Model, pool: Any, jobs: PendingJobs, parked: ParkedRequests) -> None:
         self._model, self._jobs, self._parked = model, jobs, parked
         self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks

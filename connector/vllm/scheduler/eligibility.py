@@ -18,6 +18,8 @@ _DIGEST = re.compile(r"(content:)?([0-9a-f]{64}){1,2}")
 
 
 class Eligibility:
+    """Applies the engine's role and each request's own options."""
+
     def __init__(self, config: Any) -> None:
         self._config, self._adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
@@ -84,14 +86,14 @@ def _names_media_by_counter(config: Any) -> bool:
 
 
 def _is_named_by_content(config: Any, item: Any) -> bool:
-    """A client's own id may name other media in another engine, or after a restart."""
+    """Whether an image's id is a digest. A client's own id may name other media elsewhere."""
     # Beside remote encoders, an id that looks like a digest may be a client's: see patches.py.
     is_digest = _DIGEST.fullmatch(item.mm_hash or item.identifier)
     return bool(is_digest and not config.ec_transfer_config)
 
 
 def _shifts_positions(config: Any, request: Any) -> bool:
-    """vLLM 0.35 lets a request move its M-RoPE positions, which its block hashes do not show."""
+    """Whether a request moves its M-RoPE positions, which its block hashes do not show."""
     params = request.kv_transfer_params
     shifted = isinstance(params, dict) and params.get("mrope_position_delta")
     return bool(shifted and config.model_config.uses_mrope)

@@ -31,7 +31,7 @@ class Phase(enum.Enum):
 
 
 class PendingLookup:
-    """A lookup and its latest answer. A request that changes its length needs another."""
+    """A request's lookup and its latest answer. A request that changes its length needs another."""
 
     def __init__(self, lookups: Lookups, lookup: Lookup) -> None:
         self.asked_chunks = len(lookup.keys) // KEY_BYTES

@@ -11,10 +11,10 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from kvshm.server.cache.cache import Cache, entry_bytes
-from kvshm.server.cache.eviction.history import BASE_BYTES, BYTES_PER_ENTRY
 from kvshm.server.cache.keys import entry_key, key_prefixes
+from kvshm.server.cache.runs import BASE_BYTES, BYTES_PER_ENTRY, Path, Run
 from kvshm.server.config import Config
-from kvshm.server.status.prefix_history import Path, PrefixHistory, Run
+from kvshm.server.status.prefix_history import PrefixHistory
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Store
 
 MULTIPLES = 0.5, 1, 2, 4, 8  # of the pool
@@ -74,18 +74,18 @@ class MissAnalysis:
 
     def _store(self, store: Store) -> None:
         key_prefix = key_prefixes(store.namespace)[0]
-        path = self._history.walk(key_prefix, store.keys)
+        path = self._history.runs.walk(key_prefix, store.keys)
         self._history.use(key_prefix, store.keys, path, _chunk_bytes(store, path))
 
     def _look_up(self, lookup: Lookup, key_prefix: bytes, hit: int, present: int) -> None:
-        path = self._history.walk(key_prefix, lookup.keys)
+        path = self._history.runs.walk(key_prefix, lookup.keys)
         if not lookup.repeated:
             self._count(lookup, path, hit, present)
         if hit:  # the rest counts as used once it is stored
             chunk_bytes = path[-1][0].chunk_bytes if path else _full_bytes(lookup.namespace)
             self._history.use(key_prefix, lookup.keys[: hit * KEY_BYTES], path, chunk_bytes)
 
-    def _count(self, lookup: Lookup, path: Path, hit: int, present: int) -> None:
+    def _count(self, lookup: Lookup, path: Path[Run], hit: int, present: int) -> None:
         tokens, asked = lookup.namespace.chunk_tokens, len(lookup.keys) // KEY_BYTES
         cleared_at = known = 0
         if path and (marks := self._cleared_at):
@@ -124,7 +124,7 @@ def _full_bytes(namespace: Namespace) -> int:
     return max(1, sum(map(entry_bytes, namespace.groups)))
 
 
-def _chunk_bytes(store: Store, path: Path) -> int:
+def _chunk_bytes(store: Store, path: Path[Run]) -> int:
     """On average: a window or a recurrent state may be stored for only some of the chunks."""
     first = min([path[-1][1] if path else 0, *(chunks[0] for chunks in store.chunks if chunks)])
     span = max(1, len(store.keys) // KEY_BYTES - first)

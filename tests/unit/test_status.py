@@ -94,14 +94,14 @@ def test_the_record_of_prompts_is_bounded_and_what_it_forgets_is_new(monkeypatch
     order = pool.misses._history
     for number in range(2000):
         pool.store([number])
-        assert order.size_bytes <= 100_000 + 4 * miss_analysis.BYTES_PER_ENTRY
+        assert order.runs.size_bytes <= 100_000 + 4 * miss_analysis.BYTES_PER_ENTRY
     pool.look_up([0])
     pool.look_up([1990])
     assert pool.misses.missed_tokens() == {"new": 1, "evicted": 1, "cleared": 0, "incomplete": 0}
     for _ in range(2000):
         pool.look_up([1999])
     pool.misses.catch_up()
-    assert len(order._runs) <= 4 * prefix_history._PAGE and len(order._by_first_key) == 1
+    assert len(order._in_order) <= 4 * prefix_history._PAGE and len(order.runs) == 1
 
 
 def test_any_number_of_namespaces_gives_bounded_rows_and_labels_that_add_up(monkeypatch):

@@ -11,10 +11,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvshm.server.cache.eviction.history import History, Path, Prompt
+from kvshm.server.cache.eviction.history import History, Prompt
 from kvshm.server.cache.eviction.lru_guard import LruGuard
 from kvshm.server.cache.eviction.return_model import GRADES, ReturnModel, kind_of
 from kvshm.server.cache.index import Entry, Index, Policy, Stage, Use
+from kvshm.server.cache.runs import Path
 from kvshm.shm_layout import arena
 
 _PATIENCE = 64  # in prompts: how long a request's next message is waited for
@@ -100,7 +101,7 @@ class Adaptive(Policy):
             victim = next(filter(_can_go, self._unsearched), None)
         return victim
 
-    def _learn(self, prompt: Prompt, path: Path) -> None:
+    def _learn(self, prompt: Prompt, path: Path[Prompt]) -> None:
         pause = 0
         known_chunks = prompt.common_chunks = path[-1][1] if path else 0
         for earlier, shared_chunks in path:

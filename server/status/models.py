@@ -31,10 +31,6 @@ class _Model:
     chunks: int = 0
     used_bytes: int = 0
 
-    def less(self, parts: list["_Model"]) -> "_Model":
-        chunks = self.chunks - sum(part.chunks for part in parts)
-        return _Model(self.label, "", chunks, self.used_bytes - sum(it.used_bytes for it in parts))
-
 
 class Models(Listener):
     def __init__(self) -> None:
@@ -44,7 +40,6 @@ class Models(Listener):
         self._filled: OrderedDict[bytes, _Model] = OrderedDict()
         self._empty: OrderedDict[bytes, _Model] = OrderedDict()
         self._total = _Model(OTHERS)
-        self._total_by_label: dict[str, _Model] = {}
 
     def name(self, namespace: bytes, label: str, engine: str = "") -> None:
         """Its first label stays, so that copies of a model under two names do not take turns."""
@@ -52,8 +47,6 @@ class Models(Listener):
         model.engine = engine
         (self._filled if model.chunks else self._empty).move_to_end(namespace)
         if model.label is _UNLABELLED:
-            self._add_to_totals(model.label, -model.chunks, -model.used_bytes)
-            self._add_to_totals(label, model.chunks, model.used_bytes)
             model.label = label
             self.on_label(namespace, label)
 
@@ -71,12 +64,11 @@ class Models(Listener):
         in_use = (item for item in reversed(self._empty.items()) if item[1].engine in engines)
         shown = [*self._newest_filled(), *itertools.islice(in_use, MAX_ROWS)][:MAX_ROWS]
         shown.sort(key=lambda item: (-item[1].used_bytes, item[1].label, item[0]))
-        by_label: dict[str, list[_Model]] = {}
-        for _, model in shown:
-            by_label.setdefault(model.label, []).append(model)
-        totals = [it for label in by_label if (it := self._total_by_label.get(label))]
-        rests = [*(it.less(by_label[it.label]) for it in totals), self._total.less(totals)]
-        shown += [(b"", rest) for rest in rests if rest.chunks]
+        others = _Model(OTHERS)
+        others.chunks = self._total.chunks - sum(model.chunks for _, model in shown)
+        others.used_bytes = self._total.used_bytes - sum(model.used_bytes for _, model in shown)
+        if others.chunks:
+            shown.append((b"", others))
         return [
             {
                 "label": model.label,
@@ -88,36 +80,31 @@ class Models(Listener):
         ]
 
     def published(self, entry: Entry) -> None:
-        model = self._find(namespace := namespace_of(entry.key))
+        namespace = namespace_of(entry.key)
+        model = self._find(namespace)
         if not model.chunks:
             self._filled[namespace] = self._empty.pop(namespace)
         self._count(model, entry, 1)
 
     def removed(self, entry: Entry) -> None:
         if not entry.missing_ranks:
-            model = self._filled[namespace := namespace_of(entry.key)]
+            namespace = namespace_of(entry.key)
+            model = self._filled[namespace]
             self._count(model, entry, -1)
             if not model.chunks:
                 self._keep_empty(namespace, self._filled.pop(namespace))
 
     def _count(self, model: _Model, entry: Entry, sign: int) -> None:
         size_bytes = sign * arena.total_bytes(entry.extents)
-        model.chunks += sign
-        model.used_bytes += size_bytes
-        self._add_to_totals(model.label, sign, size_bytes)
-
-    def _add_to_totals(self, label: str, chunks: int, size_bytes: int) -> None:
-        if not (own := self._total_by_label.get(label)):
-            own = self._total_by_label[label] = _Model(label)
-        for total in own, self._total:
-            total.chunks += chunks
-            total.used_bytes += size_bytes
-        if not own.chunks:
-            del self._total_by_label[label]
+        for tally in model, self._total:
+            tally.chunks += sign
+            tally.used_bytes += size_bytes
 
     def _find(self, namespace: bytes) -> _Model:
-        if not (model := self._filled.get(namespace) or self._empty.get(namespace)):
-            self._keep_empty(namespace, model := _Model())
+        model = self._filled.get(namespace) or self._empty.get(namespace)
+        if not model:
+            model = _Model()
+            self._keep_empty(namespace, model)
         return model
 
     def _keep_empty(self, namespace: bytes, model: _Model) -> None:

@@ -119,13 +119,14 @@ def test_any_number_of_namespaces_gives_bounded_rows_and_labels_that_add_up(monk
         assert sum(sample.value for sample in family.samples) == total
 
 
-def test_a_model_with_more_namespaces_than_rows_keeps_its_whole_share():
+def test_the_namespaces_past_the_last_row_are_summed_up_in_one_more():
     pool = Pool(1000)
     for number in range(600):
         pool.store([1], space := namespace(number.to_bytes(2)))
         pool.models.name(key_prefixes(space)[0][:-1], "ab"[not number % 3])
     chunks, _ = metrics._models(pool.models.rows(()))
-    assert {it.labels["model"]: it.value for it in chunks.samples} == {"a": 400, "b": 200}
+    shares = {it.labels["model"]: it.value for it in chunks.samples}
+    assert shares == {"a": 171, "b": 85, models.OTHERS: 600 - models.MAX_ROWS}
 
 
 def test_the_feed_tells_what_is_gone_until_it_no_longer_reaches_back(monkeypatch):

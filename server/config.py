@@ -50,7 +50,7 @@ class Config:
         ):
             raise Error(
                 f"--keep-l1 is {self.keep_l1!r}, which cannot be part of a file's name; give 1 to "
-                f"{_POOL_NAME_BYTES} printable characters without a slash, such as main"
+                f"{_POOL_NAME_BYTES} bytes of printable text without a slash, such as main"
             )
 
     @property

@@ -12,6 +12,7 @@ have the seal FREE, which is not zero: a cell that was wiped must not pass for a
 The stamp is a number of the writer's. It is outside the checksum, so that it is cheap to change.
 """
 
+import errno
 import mmap
 import os
 import struct
@@ -24,6 +25,7 @@ VERSION = 1  # of all that a kept pool leaves; users' pools of this version must
 FREE = int.from_bytes(b"kvshfree", "little")
 CELL_BYTES = {Kind.ENTRIES: 128, Kind.LEASES: 1024}
 GROWTH_BYTES = 64 << 10
+SPARE_BYTES = 64 << 10  # of /dev/shm that records leave free, so that the next server can start
 
 _HEADER = struct.Struct("<8sIIQQ")
 _LENGTH_WORD = 4  # of the header: the file has been at least this long
@@ -105,7 +107,11 @@ class Records:
 
     def grow(self) -> None:
         """By a write, so that the file never has a cell without a seal, or a page that it lacks."""
-        start, cell = len(self._bytes), FREE.to_bytes(8, "little").ljust(self._cell_bytes, b"\0")
+        disk = os.fstatvfs(self._fd)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < GROWTH_BYTES + SPARE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        start = len(self._bytes)
+        cell = FREE.to_bytes(8, "little").ljust(self._cell_bytes, b"\0")
         end = start + os.pwrite(self._fd, cell * (GROWTH_BYTES // self._cell_bytes), start)
         self.words.release()
         try:

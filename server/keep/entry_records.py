@@ -57,22 +57,31 @@ class EntryRecorder(Listener):
 
 def restore(index: Index, recovered: Recovered) -> tuple[list[Entry], list[Entry]]:
     """Publish the entries anew, and record from here on. Also returns those without a parent."""
-    file, stored = recovered.opened.entries, recovered.stored
-    entries = [Entry(record.key, record.extents, 1) for record in stored.values()]
-    by_key, orphans = {entry.key: entry for entry in entries}, []
-    for entry, (place, record) in zip(entries, stored.items(), strict=True):
+    file, records = recovered.opened.entries, recovered.stored
+    entries, parent_keys, orphans = [], [], []
+    while records:  # emptied on the way, so that the entries take the records' memory
+        place, record = records.popitem()
+        entry = Entry(record.key, record.extents, 1)
         entry.record = place
+        entries.append(entry)
+        parent_keys.append(record.parent_key)
+    records.clear()  # a dict keeps its table until then
+    entries.reverse()
+    for entry in entries:
         index.entries.add(entry)
-        if parent := by_key.get(record.parent_key):
+    for entry in entries:
+        parent_key = parent_keys.pop()
+        parent = index.entries.find(parent_key) if parent_key else None
+        if parent:
             entry.hang_from(parent)
-        elif record.parent_key:
+        elif parent_key:
             orphans.append(entry)
         index.fill(entry, 1)
     index.listeners.append(EntryRecorder(file))
-    stamps = np.array([file.words[place + 1] for place in stored], np.uint64)
-    order = stamps.argsort().tolist()
+    stamps = np.fromiter((file.words[entry.record + 1] for entry in entries), np.uint64)
+    order = stamps.argsort()
     for start in range(0, len(order), _REPLAY_ENTRIES):
-        index.use([entries[number] for number in order[start : start + _REPLAY_ENTRIES]])
+        index.use([entries[number] for number in order[start : start + _REPLAY_ENTRIES].tolist()])
     return entries, orphans
 
 

@@ -42,6 +42,7 @@ class Keeper:
         with self._explained():
             try:
                 self._recovered = Recovered(files.open(size_bytes))
+                self._unlink_unneeded_keys()
                 return files.pool
             except Unusable as reason:
                 if files.pool.exists():
@@ -88,6 +89,16 @@ class Keeper:
         if not self._files.taken_bytes() and self._files.is_own():
             self._files.discard()
             self._files.entries.unlink()
+
+    def _unlink_unneeded_keys(self) -> None:
+        """Free the key segments that no lease names, since the new one needs a page of /dev/shm."""
+        recovered = self._recovered
+        if recovered.damaged_leases:  # which may be of any epoch
+            return
+        needed = {record.epoch for record in recovered.leases.values()}
+        for epoch in recovered.opened.keys.keys() - needed:
+            recovered.opened.keys.pop(epoch).close()
+            self._files.key(epoch).unlink(missing_ok=True)
 
     def _report(self, recovered: Recovered, index: Index, clients: int) -> None:
         if not recovered.opened.ready_bytes:

@@ -49,15 +49,22 @@ class Recovered:
 def runs(extents: list[bytes]) -> tuple[Ints, Ints]:
     """The start and the end of every extent. A lease's are widened to the arena's alignment."""
     starts, sizes = np.frombuffer(b"".join(extents), "<i8").reshape(-1, 2).T
-    return starts & -arena.ALIGNMENT_BYTES, -(-(starts + sizes) & -arena.ALIGNMENT_BYTES)
+    unit = arena.ALIGNMENT_BYTES
+    return starts // unit * unit, (starts + sizes + unit - 1) // unit * unit
 
 
 def _read(file: Records, kinds: Any) -> tuple[dict[int, Any], list[int]]:
-    (found, damaged), decode = file.scan(), msgspec.msgpack.Decoder(kinds).decode
-    records = {}
-    for place, record in found.items():
+    """The file's records by place, and the places of those that are damaged or unknown."""
+    decode = msgspec.msgpack.Decoder(kinds).decode
+    records: dict[int, Any]
+    records, damaged = file.scan()
+    unknown = []
+    for place, record in records.items():
         try:
-            records[place] = decode(record)
+            records[place] = decode(record)  # in place, or a large pool's would be there twice
         except msgspec.DecodeError:  # a later release's
-            damaged.append(place)
+            unknown.append(place)
+    for place in unknown:
+        del records[place]
+    damaged += unknown
     return records, damaged

@@ -35,7 +35,14 @@ from tests.faults.engine import (
     tokens,
 )
 from tests.faults.raw import Raw
-from tests.faults.sandbox import Sandbox, assert_one_message, private_shm, server_command, url_of
+from tests.faults.sandbox import (
+    Sandbox,
+    assert_one_message,
+    private_shm,
+    said,
+    server_command,
+    url_of,
+)
 from tests.support.kept import files_of, own_name
 from tests.support.servers import SMALL, assert_refused, run_kvshm, wait_until
 
@@ -116,6 +123,29 @@ def test_labels_and_retentions_are_kept_and_what_was_cleared_is_not(server, file
     assert server.status()["used_bytes"] == 0
 
 
+def test_a_conversation_that_is_retained_at_every_turn_takes_few_records(server):
+    turns, retention = 500, [messages.Retention(600)]
+    with Raw(server) as peer:
+        peer.ask(raw.REGISTER)
+        peer.ask(messages.Commit(peer.ask(raw.store(turns)).lease))
+        for turn in range(1, turns + 1):
+            peer.ask(messages.Retain(raw.NAMESPACE, raw.keys(turn), retention))
+    assert Files(server.kept_name).entries.stat().st_size < turns * 1024
+
+
+def test_a_retention_whose_tail_was_evicted_still_covers_its_head_after_a_restart(server):
+    with Engine(server.url) as engine:
+        engine.client.store(tokens(1), range(160), retain_s=600).result()
+        with contextlib.ExitStack() as views:
+            for prompt, chunks in (2, 10), (3, 10), (4, 5):  # 3 more than the pool has room for
+                engine.store(prompt, chunks)
+                views.enter_context(engine.client.view(tokens(prompt)))
+    restart(server)
+    with Engine(server.url) as engine:
+        churn(engine)
+        assert engine.lookup(1) == 7 * CHUNK_TOKENS
+
+
 def test_an_open_view_stays_right_over_restarts_and_a_clear(server, files):
     with Engine(server.url) as viewer, viewer.client.view(tokens(1)) as chunks:
         digest = bytes_of(chunks)
@@ -129,11 +159,12 @@ def test_an_open_view_stays_right_over_restarts_and_a_clear(server, files):
     wait_until(lambda: len(files.epochs()) == 1)
 
 
-def test_a_hold_outlasts_another_servers_start(server, files, writer, start_server):
+def test_a_recorded_lease_outlasts_another_servers_start(server, files, writer, start_server):
     server.kill()
     before = files_of(server.kept_name)
     start_server()
-    assert server.shm_names() == [] and files_of(server.kept_name) == before
+    wait_until(lambda: server.shm_names() == [])
+    assert files_of(server.kept_name) == before
     server.start()
     assert server.status()["used_bytes"] == 20 << 20
     writer.kill()
@@ -141,7 +172,7 @@ def test_a_hold_outlasts_another_servers_start(server, files, writer, start_serv
     assert load(server) == PROMPT_TOKENS
 
 
-def test_held_space_is_rounded_to_the_pools_alignment(server):
+def test_leased_space_is_rounded_to_the_pools_alignment(server):
     namespace = messages.Namespace(b"odd", 16, (messages.Group(1, 0, (100,)),))
     with Raw(server) as peer:
         peer.ask(messages.Register("odd", "odd", "mapped", 0, (100,)))
@@ -175,7 +206,9 @@ def test_a_dead_servers_dma_gets_the_grace_period(server, start_client):
         pytest.param(lambda path: os.truncate(path, 4096), id="cut", marks=full),
     ],
 )
-def test_a_damaged_hold_blocks_reuse_until_every_old_lock_is_gone(server, files, writer, damage):
+def test_a_damaged_record_of_a_lease_blocks_reuse_until_every_old_lock_is_gone(
+    server, files, writer, damage
+):
     server.kill()
     damage(files.leases)
     server.start()
@@ -325,9 +358,9 @@ def test_two_servers_cannot_share_a_name(server, files):
     assert load(server) == PROMPT_TOKENS
 
 
-@pytest.mark.parametrize("name", ["", " ", "../up", "a\nb", "x" * 201])
+@pytest.mark.parametrize("name", ["", " ", "../up", "a\nb", "x" * 201, "é" * 101])
 def test_a_name_that_no_file_can_have_is_refused(name):
-    with pytest.raises(kvshm.Error, match=r"--keep-l1.*without a slash"):
+    with pytest.raises(kvshm.Error, match=r"--keep-l1.*200 bytes.*without a slash"):
         Config(1, keep_l1=name)
 
 
@@ -372,3 +405,25 @@ def test_an_adopted_pool_needs_no_new_room_and_full_memory_costs_only_records(tm
         assert box.run(sys.executable, "-c", program, url).returncode == 0
         assert second.log().count("will not outlive this server") == 1
         assert_one_message(box.run(*server_command(32, "--keep-l1", "new")), "does not fit")
+
+
+@pytest.mark.parametrize("filler", ["records", "another program"])
+def test_a_full_dev_shm_does_not_keep_the_next_server_from_starting(tmp_path, filler):
+    with Sandbox(tmp_path, private_shm(33)) as box:
+        first = box.start_server(32, "--keep-l1", "main", "--chunk-size", 1)
+        url = url_of(first)
+        if filler == "records":  # with a view open, so that the old key segment must stay
+            program = (
+                "import kvshm, numpy, sys, time, torch; client = kvshm.connect(sys.argv[1]);"
+                "client.register([torch.ones(1, 16)], 1); tokens = range(10_000);"
+                "client.store(tokens, numpy.zeros(10_000, int)).result();"
+                "view = client.view([0]); view.__enter__(); print('ok', flush=True); time.sleep(99)"
+            )
+            said(box.start(sys.executable, "-c", program, url), "ok\n")
+            said(first, "will not outlive this server")
+        else:
+            with contextlib.suppress(OSError), open(box.shm / "other", "wb", buffering=0) as other:
+                other.write(bytes(8 << 20))
+        first.kill()
+        first.wait()
+        said(box.start_server(32, "--keep-l1", "main"), "(?s)adopted.*listening")

@@ -46,7 +46,7 @@ def test_rings_that_still_had_names_are_reclaimed_too(server, start_client):
     assert len(server.shm_names()) == 8  # the key, L1, two rings and four semaphores
     server.kill()
     server.start()
-    assert len(server.shm_names()) == 2
+    wait_until(lambda: len(server.shm_names()) == 2)
 
 
 def test_a_starting_server_leaves_a_stopped_one_alone(server, start_server):

@@ -12,7 +12,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -24,6 +24,7 @@ from kvshm.server.l2.backend import Backend
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
+from kvshm.server.tasks import drop_frames
 from kvshm.transport.protocol.messages import KEY_BYTES, Namespace
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ _LONG_CHUNKS = 16
 _MAX_GROWING = 256
 _THREADS = 4
 _DELETES_AT_ONCE = 256
+_DELETE_PASSES = 3  # that fail in a row with nothing deleted, after which a clear gives up
+_DELETE_PAUSE_S = 0.5
 
 
 class _Item(NamedTuple):
@@ -203,12 +206,32 @@ class Writer:
         return "written"
 
     def _delete(self, starts: Prefixes[str]) -> int:
+        """After a failure it lists L2 again, and gives up only if that brings no progress."""
+        deleted = fruitless_passes = 0
+        while True:
+            deleted_before = deleted
+            try:
+                for was_ours in self._delete_listed(starts):
+                    deleted += was_ours
+                return deleted
+            except Exception as error:
+                fruitless_passes = 0 if deleted > deleted_before else fruitless_passes + 1
+                if fruitless_passes == _DELETE_PASSES:
+                    raise
+                drop_frames(error)
+            time.sleep(_DELETE_PAUSE_S * fruitless_passes)
+
+    def _delete_listed(self, starts: Prefixes[str]) -> Iterator[bool]:
         names = (it for it in self._backend.names() if starts.match(it.partition("/")[2]))
-        deleted, remove = 0, self._backend.remove_if_ours
+        remove = self._backend.remove_if_ours
         while batch := list(itertools.islice(names, _DELETES_AT_ONCE)):
             tasks = [self._workers.submit(functools.partial(remove, name)) for name in batch]
-            deleted += sum(task.result() for task in tasks)
-        return deleted
+            yield from (task.result() for task in tasks if not task.exception())
+            errors = [error for task in tasks if (error := task.exception())]
+            for error in errors:
+                drop_frames(error)
+            if errors:
+                raise errors[0]
 
     def _refresh(self, items: list[_Item]) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kvshm._cli import bench, doctor, lmcache_flags, server, status
+from kvshm._cli.command import Command
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import RELEASE
 
@@ -20,11 +21,11 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-app.command(cls=server.Command)(server.server)
-app.command()(status.status)
-app.command()(status.clear)
-app.command()(doctor.doctor)
-app.command()(bench.bench)
+app.command(cls=server.ServerCommand)(server.server)
+app.command(cls=Command)(status.status)
+app.command(cls=Command)(status.clear)
+app.command(cls=Command)(doctor.doctor)
+app.command(cls=Command)(bench.bench)
 
 
 def _print_version(wanted: bool) -> None:

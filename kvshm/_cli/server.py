@@ -2,9 +2,9 @@ import logging
 from typing import Annotated, Any
 
 from typer import Context, Option
-from typer.core import TyperCommand
 
 from kvshm._cli import lmcache_flags
+from kvshm._cli.command import Command
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.address import DEFAULT_HTTP_PORT, DEFAULT_PORT
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _HTTP_PORT = str(DEFAULT_HTTP_PORT)
 
 
-class Command(TyperCommand):
+class ServerCommand(Command):
     """Hands the options that it does not know to `server`, which knows LMCache's."""
 
     allow_extra_args = True

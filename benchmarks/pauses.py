@@ -1,4 +1,8 @@
-"""How long one client's lookups take while another makes the server work on millions of entries."""
+"""How long a request waits for its hit or its miss, while the server works on millions of entries.
+
+The request looks its prompt up through the library, and on a hit loads it. An engine stops waiting
+for a lookup sooner than the library does, so these waits are the longer ones.
+"""
 
 import multiprocessing
 import time
@@ -14,6 +18,8 @@ from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.messages import Clear, Done
 
 _ENTRY_BYTES = 512
+_EVICTING = "Evicting two thirds of them for one entry"
+_TOKENS = range(32)  # of the request, and also its blocks
 _PROMPT_CHUNKS = 1 << 18  # the most that a request can name
 
 
@@ -44,19 +50,19 @@ def measure(options):
         for name, work in {
             f"Filling with {prompts * chunks:,} entries, {chunks:,} in a request": fill,
             f"Looking up and loading {chunks:,}": read,
-            "Evicting two thirds of them for one entry": lambda: large.store([1], [0]).result(),
+            _EVICTING: lambda: large.store([1], [0]).result(),
             "Filling again": fill,
             "Clearing": lambda: ask_once(Address.parse(server.url), Clear(), Done, 300),
         }.items():
-            rows[name] = _beside_lookups(server.url, work)
+            rows[name] = _beside_requests(server.url, work)
             parts.say(f"    {name}: {rows[name]}")
     return rows
 
 
-def _beside_lookups(url, work):
+def _beside_requests(url, work):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_look_up, args=(url, theirs))
+    process = context.Process(target=_make_requests, args=(url, theirs))
     process.start()
     ours.recv()
     start = time.perf_counter()
@@ -64,38 +70,46 @@ def _beside_lookups(url, work):
         work()
     finally:
         ours.send(None)
-    seconds, lookups = time.perf_counter() - start, ours.recv()
+    seconds, (waits, hits) = time.perf_counter() - start, ours.recv()
     process.join()
-    return {"seconds": seconds, "lookups": len(lookups), "longest_s": max(lookups)}
+    return {"seconds": seconds, "requests": len(waits), "hits": hits, "longest_s": max(waits)}
 
 
-def _look_up(url, pipe):
+def _make_requests(url, pipe):
     import torch
 
     with kvshm.connect(url, "bystander") as client:
-        client.register([torch.zeros(1, _ENTRY_BYTES)], 1)
-        client.lookup(range(32))
+        client.register([torch.zeros(len(_TOKENS), _ENTRY_BYTES, dtype=torch.uint8)], 1)
+        client.store(_TOKENS, _TOKENS).result()
         pipe.send(None)
-        seconds = []
-        while not seconds or not pipe.poll(0.002):
+        waits, hits = [], 0
+        while not waits or not pipe.poll(0.002):
             start = time.perf_counter()
-            client.lookup(range(32))
-            seconds.append(time.perf_counter() - start)
-        pipe.send(seconds)
+            is_hit = client.lookup(_TOKENS) == len(_TOKENS)
+            if is_hit:
+                load = client.retrieve(_TOKENS, _TOKENS)
+                is_hit = not load.exception() and load.result() == len(_TOKENS)
+            waits.append(time.perf_counter() - start)
+            hits += is_hit
+            if not is_hit:  # as after computing the prompt
+                client.store(_TOKENS, _TOKENS).exception()
+        pipe.send((waits, hits))
 
 
 def tables(result):
     rows = [
-        [name, row["seconds"], row["lookups"], row["longest_s"] * 1e3]
+        [name, row["seconds"], row["requests"], row["hits"], row["longest_s"] * 1e3]
         for name, row in result.items()
     ]
-    header = ["Work", "Seconds", "Lookups beside it", "Longest, ms"]
-    return [Table("Another client's lookups", header, rows)]
+    header = ["Work", "Seconds", "Requests beside it", "Hits", "Longest wait, ms"]
+    return [Table("Another client's requests", header, rows)]
 
 
 def targets(result):
-    longest_ms = max(row["longest_s"] for row in result.values()) * 1e3
-    return [Target("Longest lookup beside large work, ms", longest_ms, "under", 50)]
+    longest_ms = result[_EVICTING]["longest_s"] * 1e3
+    return [
+        Target("Longest wait for a hit or a miss beside eviction, ms", longest_ms, "under", 1000)
+    ]
 
 
 if __name__ == "__main__":

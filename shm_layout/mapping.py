@@ -33,13 +33,13 @@ class Mapping:
         span_bytes, private = size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         span = _map(0, span_bytes, 0, private, -1)
         self.address = span + -span % HUGE_PAGE_BYTES
-        owner = (ctypes.c_uint8 * size_bytes).from_address(self.address)
+        owner = _Pages(self.address, size_bytes)
         weakref.finalize(owner, _unmap, span, span_bytes, os.getpid()).atexit = False
         flags = _MAP_FIXED | (mmap.MAP_SHARED if fd >= 0 else private)
         _map(self.address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd)
         # A forked child must not keep a dead server's pool in memory.
         _libc.madvise(self.address, size_bytes, mmap.MADV_DONTFORK)
-        self.array = np.frombuffer(memoryview(owner), np.uint8)
+        self.array = np.asarray(owner)
 
     def make_huge(self, offset: int) -> None:
         """Grow the one small page here into a huge one, if the kernel will."""
@@ -51,6 +51,18 @@ class Mapping:
         failed = _libc.madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
         if failed and ctypes.get_errno() == errno.EINVAL:
             self.array[start : end : mmap.PAGESIZE].max()
+
+
+class _Pages:
+    """Shows NumPy a range of addresses. Every array over the range keeps this object alive."""
+
+    def __init__(self, address: int, size_bytes: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size_bytes,),
+            "data": (address, False),  # not read-only
+        }
 
 
 def _map(address: int, size_bytes: int, access: int, flags: int, fd: int) -> int:

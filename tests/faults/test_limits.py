@@ -97,10 +97,14 @@ def test_a_clients_waiting_copies_are_limited(peer):
     assert f"{MAX_WAITING} copies waiting" in peer.refusal(m.Probe())
 
 
-def test_a_peer_that_reads_no_replies_holds_up_nobody(peer):
+def test_a_peer_that_reads_no_replies_holds_up_nobody(peer, server):
     peer.socket.sndtimeo = WAIT_S * 1000
-    for _ in range(10_000):
-        peer.send(m.Status())
+    for _ in range(10_000):  # more replies than ZMQ and the kernel will keep
+        peer.send(m.Status(), m.Status())
+    peer.send(m.Lookup(NAMESPACE, raw.keys(1)))
+    wait_until(lambda: server.status()["lookup_tokens_total"], WAIT_S)  # so all have been served
+    with Engine(server.url, width=64) as other:
+        assert other.load(1) == PROMPT_TOKENS
 
 
 def test_too_many_regions_or_chunks_are_refused_before_anything_is_sent(server):

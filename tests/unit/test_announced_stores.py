@@ -2,8 +2,16 @@
 
 import pytest
 
+from kvshm import Error
 from kvshm.server.optional.announced_stores import ANNOUNCED_S, AnnouncedStores
-from kvshm.transport.protocol.messages import KEY_BYTES, Group, Lookup, Namespace, Store
+from kvshm.transport.protocol.messages import (
+    KEY_BYTES,
+    MAX_ENTRIES,
+    Group,
+    Lookup,
+    Namespace,
+    Store,
+)
 from tests.support import caches
 from tests.unit.test_cache import at_once, cache_of
 
@@ -73,3 +81,16 @@ def test_what_was_stored_and_then_lost_is_not_waited_for():
     caches.clear(rig.cache)
     rig.look_up()
     assert rig.answers == [0]
+
+
+def test_what_is_past_the_limit_on_entries_is_refused_before_any_is_looked_at():
+    rig, wide = Rig(), Namespace(b"wide", 4, NAMESPACE.groups * 8)
+    keys, offers = bytes(KEY_BYTES * (MAX_ENTRIES // 8 + 1)), [[0] * (MAX_ENTRIES // 8 + 1)] * 8
+    for past_the_limit in (
+        lambda: rig.announced.announce(Store(wide, keys, [[0]] * 8, 1 << 30)),
+        lambda: rig.announced.announce(Store(wide, KEYS, offers, 12)),
+        lambda: rig.announced.wait(Lookup(wide, keys, wait_s=1), lambda: None),
+        lambda: next(rig.cache.reserve(Store(wide, KEYS, offers, 12), 0)),
+    ):
+        with pytest.raises(Error, match=f"names over {MAX_ENTRIES} entries"):
+            past_the_limit()

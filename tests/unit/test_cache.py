@@ -179,6 +179,7 @@ class Overlapping(RuleBasedStateMachine):
         self.retentions = Retentions(self.cache, None, lambda: self.now_s)
         self.now_s = 0
         self.stores, self.loads, self.fetches = [], [], []
+        self.reserving = []  # stores that have not got all of their space yet
 
     @staticmethod
     def contents(namespace, text, lease):
@@ -201,6 +202,24 @@ class Overlapping(RuleBasedStateMachine):
         self.stores.append((lease, self.contents(namespace, text, lease)))
         if now:
             self.end_store(-1, commit=True)
+
+    @rule(namespace=namespaces, text=texts, rank=st.integers(0, 1), steps=st.integers(1, 9))
+    def start_store_in_steps(self, namespace, text, rank, steps):
+        work = self.cache.reserve(offer_of(text, namespace), rank if namespace is SHARDED else 0)
+        self.reserving.append((work, namespace, text))
+        self.go_on_reserving(-1, steps)
+
+    @precondition(lambda self: self.reserving)
+    @rule(which=st.integers(), steps=st.integers(1, 9))
+    def go_on_reserving(self, which, steps):
+        work, namespace, text = self.reserving[which % len(self.reserving)]
+        try:
+            for _ in range(steps):
+                next(work)
+        except StopIteration as end:
+            self.reserving.remove((work, namespace, text))
+            self.write(end.value, ["torn"] * len(cells(end.value.extents)))
+            self.stores.append((end.value, self.contents(namespace, text, end.value)))
 
     @precondition(lambda self: self.stores)
     @rule(which=st.integers(), commit=st.booleans())
@@ -267,15 +286,20 @@ class Overlapping(RuleBasedStateMachine):
         for lease, contents in self.loads:
             assert [self.memory[cell] for cell in cells(lease.extents)] == contents
         index = self.cache.index
+        assert all(entry.parent.key for entry in index.entries.values() if entry.parent)
+        if self.reserving:  # whose leases are not known yet
+            return
         leased = {entry for lease, _ in self.stores + self.loads for entry in lease.entries}
         leased.update(self.fetches)
         owned = [cell for e in leased | set(index.entries.values()) for cell in cells(e.extents)]
         assert len(set(owned)) == len(owned) == 24 - index.arena.free_bytes // UNIT
         assert index.leased_entries == len(leased)
         assert index.whole_entries == sum(not e.missing_ranks for e in index.entries.values())
-        assert all(entry.parent.key for entry in index.entries.values() if entry.parent)
 
     def teardown(self):
+        while self.reserving:
+            self.go_on_reserving(0, 100)
+        self.loads_read_what_was_stored_and_every_byte_has_one_owner()
         for lease, _ in self.stores + self.loads:
             self.cache.release(lease)
         for entry in self.fetches:
@@ -326,3 +350,23 @@ def test_a_sweep_ends_and_misses_nothing_while_stores_and_evictions_go_on(policy
     assert not any(entry.key for entry in old)
     caches.clear(cache)
     assert cache.index.arena.free_bytes == 12 * UNIT
+
+
+def test_a_sweep_looks_at_its_prefixes_once_and_not_for_each_entry():
+    class Counted(bytes):
+        def __len__(self):
+            looks.append(None)
+            return super().__len__()
+
+    cache, looks = cache_of(100), []
+    store(cache, "a" * 100)
+    prefixes = (Counted(it) for it in (*key_prefixes(HYBRID), *key_prefixes(FULL)))
+    assert (sum(cache.index.sweep(prefixes)), len(looks)) == (100, 4)
+
+
+def test_an_entry_from_l2_evicts_only_so_many_at_a_time(monkeypatch):
+    monkeypatch.setattr("kvshm.server.cache.cache.MAX_ADMISSION_EVICTIONS", 6)
+    cache, large = cache_of(10), Group(1, 0, (10 * UNIT,))
+    store(cache, "a" * 10)
+    assert (cache.admit(b"large", large, None), len(cache.index.entries)) == (None, 4)
+    assert cache.admit(b"large", large, None)

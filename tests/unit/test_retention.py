@@ -85,3 +85,20 @@ def test_a_bad_time_is_refused(cache, seconds):
     with pytest.raises(Error, match="give seconds above 0, up to 3600"):
         keep(cache, "ab", seconds)
     assert survivors(cache, "ab") == [0]
+
+
+@pytest.mark.parametrize("policy", ["LRU", "adaptive"])
+def test_evicting_retained_entries_does_not_search_the_others_for_each(policy):
+    cache = retaining_cache(200, policy, lambda: 0)
+    inner, searches = cache.index.policy, []
+    search = inner.victim
+    inner.victim = lambda: searches.append(None) or search()
+    keep(cache, "a" * 100)
+    store(cache, "z" * 100)
+    assert (store(cache, "z" * 200), len(searches)) == (100, 1)
+
+
+def test_the_policy_is_asked_again_once_it_has_something_to_evict(cache):
+    keep(cache, "a" * 12)
+    store(cache, "z" * 6)
+    assert (store(cache, "y" * 6), lookup(cache, "a" * 12)) == (6, 10)

@@ -62,8 +62,6 @@ class KeySegment:
             raise Error("the server's key segment is locked by a stranger; restart the server")
         return holder
 
-    hold = lock_session
-
     def is_alive(self, holder: int) -> bool:
         return self._fd >= 0 and is_locked(self._fd, holder)
 
@@ -131,6 +129,3 @@ os.register_at_fork(
     after_in_parent=_fork_guard.release,
     after_in_child=_drop_inherited_locks,
 )
-
-
-Key = KeySegment

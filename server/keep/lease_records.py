@@ -141,6 +141,3 @@ class InheritedLeases(Feature):
         pool.size_bytes = ready_bytes
         for extent in parts[is_unowned]:
             pool.free(extent.tobytes())
-
-
-Holds = LeaseRecorder

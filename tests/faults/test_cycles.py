@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from kvshm.transport.protocol import messages as m
 from tests.faults import raw, traps
-from tests.faults.engine import MAPPED, RING, Engine, churn, tokens
+from tests.faults.engine import MAPPED, RING, Engine, tokens
 from tests.support.servers import free_port, wait_until
 
 
@@ -37,7 +37,8 @@ def work(server, l2, http_port):
         with Engine(server.url, route) as engine:
             engine.store(1)
             engine.client.store(tokens(1), range(160), retain_s=0.1).result()
-            churn(engine)
+            for prompt in range(10, 15):  # more than the pool holds
+                engine.store(prompt)
             engine.load(1)
     with raw.Raw(server) as peer:
         for request in [*raw.GUARDED, replace(raw.REGISTER, route="cuda_ipc"), m.Clear("nobody")]:

@@ -52,6 +52,10 @@ def same_output(reply, expected, tolerance=1e-3):
     return reply.tokens == expected.tokens and all(abs(a - b) <= tolerance for a, b in pairs)
 
 
+def kvshm_lines(log, level):
+    return [line for line in log.splitlines() if level in line and "kvshm:" in line]
+
+
 class Host:
     """Processes of one host share Python's hash seed. Those of two hosts share nothing."""
 
@@ -113,6 +117,7 @@ class Host:
 class Engine:
     def __init__(self, connection, log_path, host_log_path):
         self._connection, self._log_paths = connection, (host_log_path, log_path)
+        self.planted_faults = 0
         self.pid = self.call(os.getpid)
 
     def call(self, function, *arguments, **options):
@@ -147,7 +152,7 @@ class Engine:
 
     @property
     def warnings(self):
-        return [line for line in self.log.splitlines() if "WARNING" in line and "kvshm:" in line]
+        return kvshm_lines(self.log, "WARNING")
 
     def kill(self):
         self._end(gracefully=False)
@@ -163,3 +168,5 @@ class Engine:
             with self._connection, ending_group(self.pid):
                 if gracefully:
                     self.call(inside.stop)
+                    # The connector's guard keeps a fault from failing a request, but logs it.
+                    assert len(kvshm_lines(self.log, "ERROR")) == self.planted_faults, self.log

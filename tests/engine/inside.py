@@ -127,6 +127,14 @@ def reload_weights():
     llm.collective_rpc("reload_weights")
 
 
+def reset_weights():
+    llm.collective_rpc("reset_weights")
+
+
+def remove_adapter(number):
+    assert llm.llm_engine.remove_lora(number)
+
+
 def clear_before_each_load(url):
     """The prefix then leaves the cache between its lookup and its load."""
     connector = core().scheduler.connector

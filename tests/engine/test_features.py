@@ -54,6 +54,20 @@ def test_weights_reloaded_from_the_same_path_meet_no_kv_of_the_old_ones(
     assert ["its weights were updated" in line for line in engine.warnings] == [True]
 
 
+def test_kv_of_zeroed_weights_reaches_no_other_engine(host, llama, uncached, server):
+    with host.start(llama, server.url) as engine:
+        engine.ask(prompt(0))
+        engine.call(inside.reset_weights)
+        zeroed = engine.ask(prompt(1))
+    with host.start(llama, server.url) as other:
+        replies = other.ask_all([prompt(0), prompt(1)])
+    expected = uncached.ask_all([prompt(0), prompt(1)])
+    assert not same_output(zeroed, expected[1])
+    assert all(map(same_output, replies, expected))
+    assert [reply.cached_tokens for reply in replies] == [768, 0]
+    assert ["its weights were updated" in line for line in engine.warnings] == [True]
+
+
 def sleep_and_wake(mode="abort"):
     inside.llm.sleep(level=1, mode=mode)
     inside.llm.wake_up()
@@ -108,8 +122,8 @@ def delay_stores_until(path):
 
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    side = get_kv_transfer_group().kvshm_side
-    start, side.start_stores = side.start_stores, lambda: None
+    side = get_kv_transfer_group().worker_side
+    start, side.wait_for_save = side.wait_for_save, lambda: None
     threading.Thread(target=lambda: (wait_until(path.exists, 60), start()), daemon=True).start()
 
 
@@ -117,9 +131,9 @@ def ask_and_then_touch(tokens, path):
     """The file appears once the lookup has gone unanswered for some steps."""
     from vllm import SamplingParams
 
-    from kvshm.connector.vllm.scheduler import step
+    from kvshm.connector.vllm.scheduler import loads
 
-    step.CONSUMER_WAIT_S = 10  # so that a busy machine cannot fail the test
+    loads.CONSUMER_WAIT_S = 10  # so that a busy machine cannot fail the test
     engine = inside.llm.llm_engine
     engine.add_request("a", {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1))
     outputs = [output for _ in range(50) for output in engine.step()]

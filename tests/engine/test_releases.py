@@ -4,6 +4,7 @@ import pytest
 
 from tests.engine import inside
 from tests.engine.harness import ENGINE_OPTIONS, Host, connector, prompt, same_output
+from tests.engine.models import LORA, write_adapter
 from tests.support import releases
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
@@ -53,6 +54,29 @@ def test_a_reload_ends_sharing_and_an_idle_engine_resets(release_host, llama, se
         engine.call(inside.reload_weights)
         engine.call(inside.reset_prefix_cache)
         assert engine.ask(prompt(0)).cached_tokens == 0
+
+
+def test_an_adapter_swapped_under_one_name_gives_no_other_engine_the_old_ones_kv(
+    release_host, host, llama, server, tmp_path
+):
+    """Before 0.31 vLLM hashes only the name, so its own cache then serves the old adapter's KV."""
+    (tmp_path / "adapters").mkdir()
+    old, new = (
+        {"lora_name": "tuned", "lora_int_id": number, "lora_path": path}
+        for number in (1, 2)
+        for path in [host.run(write_adapter, tmp_path / "adapters" / str(number), number)]
+    )
+    tokens = prompt(0, 600)
+    with release_host.start(llama, server.url, **LORA) as engine:
+        before = engine.ask(tokens, lora=old)
+        assert server.status()["stored_chunks_total"] == 2
+        engine.call(inside.remove_adapter, 1)
+        engine.ask(tokens, lora=new)
+    with release_host.start(llama, server.url, **LORA) as other:
+        reply = other.ask(tokens, lora=new)
+        expected = other.ask_afresh(tokens, lora=new, options={"kvshm.skip_load": True})
+    assert expected.cached_tokens == 0 and not same_output(expected, before, 0.1)
+    assert same_output(reply, expected, 0.1)
 
 
 def start_as(version, variables, model, options):

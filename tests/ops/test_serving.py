@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engine.harness import prompt, same_output
+from tests.engine.harness import kvshm_lines, prompt, same_output
 from tests.engine.inside import Reply
 from tests.engine.models import write_model
 from tests.ops.isolation import in_own_network
@@ -99,6 +99,7 @@ def running(command, health_url, log_path, env=None):
     try:
         wait_until(healthy, 600)
         yield log_path.read_text
+        assert not kvshm_lines(log_path.read_text(), "ERROR")
     finally:
         with ending_group(process.pid), contextlib.suppress(subprocess.TimeoutExpired):
             process.terminate()

@@ -1,3 +1,5 @@
+"""The server's settings, each checked when they are put together."""
+
 import grp
 import math
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ _POOL_NAME_BYTES = 200
 
 @dataclass(frozen=True)
 class Config:
+    """One field for each flag of `kvshm server`. The error for a bad value names its flag."""
+
     l1_size_gb: float
     address: Address = Address("localhost", DEFAULT_PORT)  # noqa: RUF009 (immutable)
     chunk_size: int = 256
@@ -45,7 +49,8 @@ class Config:
             raise Error("--l2-size-gb needs a size above 0, and a directory in --l2")
         if not 0 < self.l2_deadline_s <= MAX_L2_DEADLINE_S:
             raise Error(f"--l2-deadline-s must be above 0, and at most {MAX_L2_DEADLINE_S}")
-        if (name := self.kept_name) is not None and not (
+        name = self.kept_name
+        if name is not None and not (
             name.isprintable() and "/" not in name and 0 < len(name.encode()) <= _POOL_NAME_BYTES
         ):
             raise Error(
@@ -59,12 +64,13 @@ class Config:
 
     @property
     def pool_bytes(self) -> int:
-        """Eviction is on demand, so the part above the watermark would never be used."""
+        """The size of the pool. It ends at the watermark, as the rest would never be used."""
         size_bytes = max(MIN_POOL_BYTES, self.l1_size_gb * (1 << 30)) * self.watermark
         return math.ceil(size_bytes / 4096) * 4096
 
     @property
     def gid(self) -> int | None:
+        """The number of `--shm-group`. Raises if there is no such group."""
         if self.shm_group is None:
             return None
         name = self.shm_group.strip()

@@ -1,4 +1,4 @@
-"""Bring the pool up: check for room, then reserve and pin it in the background."""
+"""Brings the pool of shared memory up: checks for room, then reserves and pins it."""
 
 import logging
 import threading
@@ -23,11 +23,16 @@ _PROGRESS_INTERVAL_S = 5.0
 
 
 def check_room(size_bytes: int, after_reclaim: bool, had_bytes: int = 0) -> None:
-    """Wait a while for room: a predecessor's pool is freed only when its last client unmaps it."""
+    """Raise unless a pool of this size fits, of which a kept pool has `had_bytes` already.
+
+    It waits a while first, since an earlier server's pool is freed only when its last client has
+    unmapped it. It waits longer if this start has just removed a dead server's files.
+    """
     deadline = time.monotonic() + (_RECLAIM_WAIT_S if after_reclaim else _RESTART_WAIT_S)
     while had_bytes < size_bytes:
         tightest = min(room.limits())
-        if (room_bytes := tightest.room_bytes + had_bytes) >= size_bytes + _HEADROOM_BYTES:
+        room_bytes = tightest.room_bytes + had_bytes
+        if room_bytes >= size_bytes + _HEADROOM_BYTES:
             return
         if time.monotonic() >= deadline:
             raise Error(
@@ -42,6 +47,12 @@ def gib(size_bytes: int) -> str:
 
 
 class L1:
+    """The pool, and the two threads that prepare it in the background.
+
+    One reserves its pages a slice at a time, so that the server can serve before all are there. The
+    other page-locks them for DMA.
+    """
+
     def __init__(
         self, epoch: int, size_bytes: int, gid: int | None, kept: Path | None = None
     ) -> None:
@@ -53,12 +64,14 @@ class L1:
         self._pinning_started = False
 
     def start_reserving(self, on_progress: Callable[[], None]) -> None:
-        if not (adopted_bytes := self.pool.ready_bytes):
+        """Make the first slice ready now. `on_progress` is called after each later one."""
+        adopted_bytes = self.pool.ready_bytes
+        if not adopted_bytes:
             self.pool.prepare_slice()
         self._threads.append(start_thread("reserve", self._reserve, adopted_bytes, on_progress))
 
     def start_pinning(self, device: Device) -> Pinner:
-        """Not before a worker brings a GPU, since a context takes memory on the one it is for."""
+        """Begin to pin, once a worker has brought a GPU. Earlier, it would take a GPU's memory."""
         if not self._pinning_started:
             self._threads.append(start_thread("pin", self._pin, device))
             self._pinning_started = True
@@ -96,6 +109,7 @@ class L1:
                 self._stop.wait(0.05)
 
     def _progress(self, verb: str) -> Callable[[int], None]:
+        """Return a function that logs how far the work has got, now and then and at its end."""
         logged_at = time.monotonic()
 
         def report(done_bytes: int) -> None:

@@ -11,6 +11,8 @@ from kvshm.transport.routes.route import Route
 
 
 class Runtime(NamedTuple):
+    """`post` hands work to the loop's thread, and `open_lane` starts a thread for copies."""
+
     post: Post
     clock: Callable[[], float] = time.monotonic
     open_lane: Callable[[str], Lane] = Lane

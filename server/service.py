@@ -42,6 +42,8 @@ Grant = m.Reserved | m.Found  # its `lease` is 0 if there is nothing to copy
 
 
 class Service:
+    """Answers requests from the cache and the sessions, and tells the features what happened."""
+
     def __init__(
         self,
         cache: Cache,
@@ -203,6 +205,7 @@ class Service:
     def _grant(
         self, session: ServerSession, request: m.Store | m.Retrieve, whole: bool = False
     ) -> Steps[Grant]:
+        """Lease space for a store or a load, and enter the lease in the session."""
         for feature in self._features:
             feature.transfer_requested(session, request.namespace)
         if isinstance(request, m.Store):

@@ -76,6 +76,8 @@ class LeaseRecords(Protocol):
 
 
 class ServerSession:
+    """One client's connection: who it is, its leases, and the server's end of its route."""
+
     def __init__(
         self, number: int, register: m.Register, runtime: Runtime, recorder: LeaseRecords | None
     ) -> None:
@@ -106,10 +108,12 @@ class ServerSession:
         return self.state is SessionState.ACTIVE
 
     def check(self) -> None:
+        """Raise unless the session may still make requests and run copies."""
         if not self.is_active:
             raise Error(m.NO_SESSION)
 
     def check_may_lease(self, namespace: m.Namespace) -> None:
+        """Raise unless this rank's blocks have the namespace's sizes, and no limit is reached."""
         self.check()
         expected = tuple(group.block_bytes[self.rank : self.rank + 1] for group in namespace.groups)
         if not self.route or expected != tuple((size,) for size in self.block_bytes):
@@ -131,6 +135,7 @@ class ServerSession:
         self.leases[number] = opened
 
     def pop_lease(self, number: int) -> Lease:
+        """Forget a lease, which the caller must then commit or release in the cache."""
         opened = self.leases.pop(number)
         if self._recorder:
             self._recorder.erase(opened.record)
@@ -149,7 +154,7 @@ class ServerSession:
         return self.leases.get(number)
 
     def on_lane(self, direction: Direction, job: Job) -> Pause:
-        """The task is resumed with the job's error, or None."""
+        """Return a pause that runs a job on a lane, and resumes with its error or None."""
 
         def ended(resume: Resume, error: Error | None) -> None:
             self.jobs -= 1
@@ -164,6 +169,8 @@ class ServerSession:
 
 
 class Sessions:
+    """All sessions by number, from their registration until their client's lock has gone."""
+
     def __init__(
         self,
         key: KeySegment,
@@ -179,6 +186,7 @@ class Sessions:
         self._stopping = False
 
     def present(self) -> list[ServerSession]:
+        """The sessions that have not closed yet."""
         return [
             session for session in self._all.values() if session.state is not SessionState.CLOSED
         ]
@@ -195,6 +203,7 @@ class Sessions:
         return session
 
     def check_open(self) -> None:
+        """Raise if no new session would be accepted."""
         if self._stopping:
             raise Error("the server is shutting down; start it again")
         if len(self._all) >= MAX_SESSIONS:
@@ -218,6 +227,7 @@ class Sessions:
         return session
 
     def unregister(self, number: int, _: m.Unregister) -> Task:
+        """End a session, and answer once the server touches that client's memory no more."""
         session = self._all.get(number)
         if session:
             self.dismiss(session)
@@ -228,6 +238,7 @@ class Sessions:
         yield m.Done()
 
     def dismiss(self, session: ServerSession) -> None:
+        """Begin to drain a session, unless that has begun already."""
         if session.state in (SessionState.OPENING, SessionState.ACTIVE):
             session.state = SessionState.DRAINING
             advance(self._drain(session), None)
@@ -238,6 +249,7 @@ class Sessions:
             self.dismiss(session)
 
     def dismiss_dead(self) -> None:
+        """Drain the sessions whose clients have died, and end the leases that may end."""
         for session in list(self._all.values()):
             if not self._key.is_alive(session.number):
                 session.dead_since = min(session.dead_since, self._clock())
@@ -275,6 +287,7 @@ class Sessions:
             log.info("%r rank %d left", session.label, session.rank)
 
     def _release_unused(self, session: ServerSession) -> None:
+        """End a closed session's leases that nobody can touch, and forget it after the last."""
         for number, opened in list(session.leases.items()):
             grace_s = session.grace_s if opened.store else 0
             is_client_gone = self._clock() >= session.dead_since + grace_s

@@ -17,6 +17,8 @@ from kvshm.transport.protocol.messages import Store
 
 
 class StoreQueue:
+    """Keeps each session's stores in order while they wait for their space."""
+
     def __init__(self, cache: Cache, l1: L1, post: Post) -> None:
         self._cache, self._l1, self._post = cache, l1, post
         # For each session that has a store under way: the stores that wait behind that one.

@@ -86,6 +86,7 @@ def drop_frames(error: BaseException) -> None:
 
 
 def refusal(error: Exception) -> Refusal:
+    """The answer to a request that raised. An unexpected error is logged as well."""
     if isinstance(error, Error):
         return Refusal(str(error))
     log.error("a request failed unexpectedly", exc_info=error)

@@ -36,6 +36,8 @@ def cut(extents: bytes, start: int, end: int) -> bytes:
 
 
 class Arena:
+    """The allocator. It keeps the unused runs of bytes, sorted by size, and joins neighbours."""
+
     def __init__(self) -> None:
         self.size_bytes = 0
         self.free_bytes = 0  # all of which can be allocated
@@ -55,6 +57,7 @@ class Arena:
         self.size_bytes += size_bytes
 
     def allocate(self, size_bytes: int) -> bytes:
+        """Return extents of so many bytes in all, which must be free."""
         assert size_bytes <= self.free_bytes
         parts, is_large = [], size_bytes >= LARGE_BYTES
         while size_bytes:
@@ -73,25 +76,32 @@ class Arena:
             self._join(start, start + size, may_idle=is_large)
 
     def _best_run(self, size_bytes: int) -> int:
-        """A small run that is enough, or else a large one."""
+        """The start of a run that is just large enough, or else of one of the largest."""
         own = size_bytes.bit_length()
         if self._classes[own]:
             start = next(reversed(self._classes[own]))
             if self._end_of[start] - start >= size_bytes:
                 return start
-        larger = self._stocked >> own + 1 << own + 1
-        chosen = larger & -larger or self._stocked
-        return next(reversed(self._classes[chosen.bit_length() - 1]))
+        larger = self._stocked >> (own + 1)
+        if larger:
+            lowest_bit = larger & -larger
+            chosen = own + lowest_bit.bit_length()  # the smallest class above its own
+        else:
+            chosen = self._stocked.bit_length() - 1  # the largest class of all
+        return next(reversed(self._classes[chosen]))
 
     def _join(self, start: int, end: int, may_idle: bool) -> None:
+        """Add a freed run, merged with any unused neighbours."""
         if start in self._start_of:
-            self._remove_run(start := self._start_of[start])
+            start = self._start_of[start]
+            self._remove_run(start)
         if end in self._end_of:
             end = self._remove_run(end)
         self._add_run(start, end, may_idle)
 
     def _add_run(self, start: int, end: int, may_idle: bool) -> None:
-        self._end_of[start], self._start_of[end], size = end, start, end - start
+        self._end_of[start], self._start_of[end] = end, start
+        size = end - start
         affordable = self._sliver_bytes + size <= _SLIVER_SHARE * self.size_bytes
         if may_idle and size < SLIVER_BYTES and affordable:
             self._sliver_bytes += size
@@ -101,14 +111,16 @@ class Arena:
             self._stocked |= 1 << size.bit_length()
 
     def _remove_run(self, start: int) -> int:
-        """Return its end."""
+        """Take a run out of the unused ones, and return its end."""
         end = self._end_of.pop(start)
         del self._start_of[end]
         size = end - start
-        if start in (runs := self._classes[size.bit_length()]):
+        runs = self._classes[size.bit_length()]
+        if start in runs:
             del runs[start]
             self.free_bytes -= size
-            self._stocked ^= (not runs) << size.bit_length()
+            if not runs:
+                self._stocked &= ~(1 << size.bit_length())
         else:
             self._sliver_bytes -= size
         return end

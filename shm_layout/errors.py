@@ -1,3 +1,5 @@
+"""The one error that kvshm raises. It is here because every other part imports this package."""
+
 import logging
 import traceback
 
@@ -9,7 +11,10 @@ class Error(Exception):
 
 
 def bare(error: BaseException) -> Error:
-    """A copy to keep or to raise again. It has no frames, which may hold a dead server's pool."""
+    """Copy an error without its traceback, whose frames could keep a dead server's pool mapped.
+
+    An error that is not kvshm's own is logged, and becomes one.
+    """
     if isinstance(error, Error):
         return type(error)(*error.args)
     log.error("kvshm: an unexpected fault\n%s", "".join(traceback.format_exception(error)))

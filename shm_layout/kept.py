@@ -3,7 +3,7 @@
     kvshm-kept-NAME.l1          the pool
     kvshm-kept-NAME.entries     a record for each whole entry; the name's server locks byte 0
     kvshm-kept-NAME.holds       a record for each lease whose space another process may touch
-    kvshm-kept-NAME.EPOCH.key   the key of each epoch that a hold may belong to, for its locks
+    kvshm-kept-NAME.EPOCH.key   the key of each epoch that a lease may belong to, for its locks
 
 The pool and the keys are second names of an epoch's own segments. So clients need not know that a
 pool is kept, and whoever reclaims a dead epoch's names takes nothing away.
@@ -39,14 +39,18 @@ class Record(Struct, array_like=True, gc=False):
 
 
 class EntryRecord(Record, tag=0):
+    """A whole entry, and where its bytes are."""
+
     key: bytes
     parent_key: bytes  # or empty
     extents: bytes
 
 
 class LeaseRecord(Record, tag=1):
+    """Space that a client or its DMA may touch."""
+
     epoch: int
-    session: int  # the byte of that epoch's key whose lock ends the hold
+    session: int  # the byte of that epoch's key whose lock ends the lease
     dma: bool  # writes may land for a while after that
     extents: bytes
 
@@ -61,6 +65,8 @@ class LabelRecord(Record, tag=3):
 
 
 class RetentionRecord(Record, tag=4):
+    """A retention, which covers the entries of these keys and all of their ancestors."""
+
     name: str
     ends_at: float  # in seconds since 1970
     keys: list[bytes]
@@ -71,6 +77,8 @@ encode = msgpack.Encoder().encode
 
 
 class Opened(NamedTuple):
+    """A kept pool's files, opened, with their headers checked."""
+
     ready_bytes: int
     entries: Records
     leases: Records
@@ -78,6 +86,8 @@ class Opened(NamedTuple):
 
 
 class Files:
+    """The paths of the kept pool that has a given name."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.pool, self.entries, self.leases = map(self._path, ("l1", "entries", "holds"))
@@ -95,7 +105,7 @@ class Files:
         return [int(match[2], 16) for match in matches if match[1] == self.name and match[2]]
 
     def taken_bytes(self) -> int:
-        """Of memory, by the pool's payload."""
+        """How much memory the pool's payload takes now."""
         try:
             return max(0, self.pool.stat().st_blocks * 512 - HEADER_BYTES)
         except FileNotFoundError:
@@ -111,7 +121,10 @@ class Files:
 
 
 class OwnedFiles(Files):
-    """The name is this process's until it ends: only then can none of its threads write L1."""
+    """A kept pool that this process has claimed.
+
+    The claim lasts until the process ends, since only then can none of its threads write L1.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -131,6 +144,7 @@ class OwnedFiles(Files):
             time.sleep(0.02)
 
     def open(self, size_bytes: int) -> Opened:
+        """Raises `Unusable` if the files are missing or damaged, or the pool has another size."""
         try:
             with open(self.pool, "rb") as file:
                 header, file_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
@@ -153,7 +167,7 @@ class OwnedFiles(Files):
         return Opened(ready_bytes, entries, leases, keys)
 
     def create(self, size_bytes: int) -> None:
-        """After `discard`. The entries' header goes last, and makes the others count."""
+        """Make an empty pool, after `discard`. It counts only once the last header is written."""
         pool_id = secrets.randbits(63)
         with open(segment.create(self.pool.name, Kind.POOL, 0, size_bytes, None), "wb") as file:
             os.pwrite(file.fileno(), pool_id.to_bytes(8, "little"), _ID_OFFSET)
@@ -162,14 +176,15 @@ class OwnedFiles(Files):
         Records.begin(self._fd, Kind.ENTRIES, pool_id, size_bytes)
 
     def discard(self) -> None:
-        """The pool itself is only unlinked, so those who still map it come to no harm."""
+        """Give the pool up. It is only unlinked, so those who still map it come to no harm."""
         os.ftruncate(self._fd, 0)
         for path in self.pool, self.leases, *map(self.key, self.epochs()):
             path.unlink(missing_ok=True)
 
     def keep_key(self, epoch: int) -> None:
+        """Give an epoch's key segment a second name, so that a later server sees its locks."""
         os.link(segment.DIRECTORY / segment.name_of(epoch, "key"), self.key(epoch))
 
     def is_own(self) -> bool:
-        """Not if someone has removed the files, since the name may be another server's by now."""
+        """False if someone has removed the files, since the name may be another server's by now."""
         return os.fstat(self._fd).st_nlink > 0

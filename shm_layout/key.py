@@ -29,6 +29,8 @@ _fork_guard = threading.RLock()
 
 
 class KeySegment:
+    """One process's open key segment. The locks that it takes last until it is closed."""
+
     def __init__(self, fd: int, epoch: int) -> None:
         self.epoch = epoch
         self.secret = os.pread(fd, SECRET_BYTES, segment.FIELDS_OFFSET)
@@ -63,6 +65,9 @@ class KeySegment:
         return holder
 
     def is_alive(self, holder: int) -> bool:
+        """Whether another process, or another open segment, has the lock of this session or
+        `SERVER`.
+        """
         return self._fd >= 0 and is_locked(self._fd, holder)
 
     def has_sessions(self) -> bool:
@@ -90,7 +95,8 @@ def reclaim() -> int:
     """Remove what dead servers left, and return how many there were."""
     reclaimed = 0
     for path in segment.DIRECTORY.glob("kvshm-*-key"):
-        if not (match := _NAME.fullmatch(path.name)):
+        match = _NAME.fullmatch(path.name)
+        if not match:
             continue
         # Another user's segments are theirs to reclaim, and another starter may be quicker.
         with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
@@ -106,6 +112,7 @@ def is_locked(fd: int, first: int, count: int = 1) -> bool:
 
 
 def lock(fd: int, holder: int) -> bool:
+    """Try to lock one byte, without waiting."""
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(holder))
     except BlockingIOError:

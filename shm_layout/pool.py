@@ -17,6 +17,8 @@ SLICE_BYTES = 64 << 20
 
 
 class Pool:
+    """A mapping of L1's payload, in the server or in a client."""
+
     def __init__(self, fd: int, size_bytes: int) -> None:
         self.size_bytes = size_bytes
         self._mapping = Mapping(segment.HEADER_BYTES + size_bytes, fd)
@@ -64,7 +66,7 @@ class OwnedPool(Pool):
         os.close(self._fd)
 
     def _make_huge(self, offset: int, size_bytes: int) -> None:
-        """While they are all but empty: gathering pages that are filled takes ten times as long."""
+        """Ask for huge pages while a slice is all but empty. Later that takes ten times as long."""
         # Huge pages count from the start of the file, so each slice ends just inside a new one.
         first = offset + HUGE_PAGE_BYTES if offset else 0
         last = min(offset + size_bytes, self.size_bytes - HUGE_PAGE_BYTES)

@@ -36,10 +36,10 @@ class Unusable(Error):
 
 
 class Records:
-    """A record goes by its place: the offset of its first cell, in words."""
+    """An open file of records. A record goes by its *place*: its first cell's offset, in words."""
 
     def __init__(self, fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
-        """It has no cell to write to until `scan`."""
+        """Open and check the file. Call `scan` before writing, as that finds the free cells."""
         header = os.pread(fd, HEADER_BYTES, 0)
         if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
             raise Unusable("its records have no header")
@@ -62,6 +62,7 @@ class Records:
 
     @staticmethod
     def begin(fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
+        """Write the header of a new, empty file."""
         header = _HEADER.pack(MAGIC, VERSION, kind, pool_id, pool_bytes)
         os.pwrite(fd, header.ljust(HEADER_BYTES, b"\0"), 0)
 
@@ -82,14 +83,15 @@ class Records:
         return records, damaged
 
     def write(self, record: bytes) -> int:
-        """Return its place, or raise OSError if there is no room for it."""
+        """Write a record and return its place, or raise OSError if there is no room for it."""
         place, seal = self.draft(record, stamp=0)
         self.words[place] = seal
         return place
 
     def draft(self, record: bytes, stamp: int) -> tuple[int, int]:
-        """Its place and its seal. It does not exist until the seal is put in that place."""
-        if (size := len(record)) > self._room_bytes:
+        """Write a record, and return its place and its seal. It exists once the seal is there."""
+        size = len(record)
+        if size > self._room_bytes:
             place = self._spread(record)
             self.words[place + 1] = stamp
         else:
@@ -106,7 +108,7 @@ class Records:
             self._free += self._rest.pop(place)
 
     def grow(self) -> None:
-        """By a write, so that the file never has a cell without a seal, or a page that it lacks."""
+        """Add free cells. It writes them, so that no cell lacks a seal and no page is missing."""
         disk = os.fstatvfs(self._fd)
         if disk.f_blocks and disk.f_bavail * disk.f_frsize < GROWTH_BYTES + SPARE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -135,7 +137,8 @@ class Records:
         return places[0]
 
     def _read(self, place: int, places: range) -> bytes | None:
-        size, checksum = (seal := self.words[place]) >> 32, seal & 0xFFFFFFFF
+        seal = self.words[place]
+        size, checksum = seal >> 32, seal & 0xFFFFFFFF
         if size <= self._room_bytes:
             record = self._bytes[8 * place + 16 : 8 * place + 16 + size]
             return record if size and crc32(record, place) == checksum else None

@@ -24,6 +24,8 @@ PAYLOAD_BYTES = SLOTS * SLOT_BYTES
 
 
 class Ring:
+    """One side's mapping of a ring, and its two semaphores."""
+
     def __init__(self, name: str, fd: int) -> None:
         self.name = name
         self.next_slot = 0

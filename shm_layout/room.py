@@ -18,6 +18,8 @@ _OVERHEAD = 1 / 512 + 1 / 256
 
 
 class Limit(NamedTuple):
+    """One bound on the pool's size, and how to raise it."""
+
     room_bytes: int
     name: str
     remedy: str
@@ -38,7 +40,9 @@ def limits() -> list[Limit]:
 
 def _cgroup_limits() -> Iterator[Limit]:
     membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, usage = _CGROUPS, ("memory.current", "")
@@ -51,7 +55,8 @@ def _cgroup_limits() -> Iterator[Limit]:
         # Any ancestor can set the limit, and a container sees its own group as the root.
         own = Path(path.lstrip("/"))
         for group, limit_file in itertools.product((own, *own.parents), kinds):
-            if (room := _cgroup_room(root / group, limit_file, *usage)) is not None:
+            room = _cgroup_room(root / group, limit_file, *usage)
+            if room is not None:
                 yield Limit(room, *kinds[limit_file])
 
 

@@ -9,6 +9,8 @@ ITEM_BYTES = (1, 2, 4)
 
 @dataclass(frozen=True)
 class Geometry:
+    """A model's layers and heads, and the size of its blocks."""
+
     layers: int
     kv_heads: int
     head_dim: int

@@ -1,3 +1,5 @@
+"""`kvshm bench`: its flags and its table. The measuring is in `kvshm/_bench`."""
+
 import dataclasses
 import json
 import sys

@@ -30,6 +30,8 @@ _ROUTE_TIMEOUT_S = 30.0  # the server may have to start a CUDA context
 
 
 class Finding(NamedTuple):
+    """One line of the report."""
+
     verdict: Literal["ok", "info", "warn", "FAIL"]
     subject: str
     detail: str

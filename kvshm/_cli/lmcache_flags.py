@@ -1,4 +1,4 @@
-"""What LMCache's command line has and kvshm's lacks. None of it is passed over in silence."""
+"""The flags and commands that LMCache has and kvshm lacks. Each gets a notice or a refusal."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -87,6 +87,8 @@ _COMMANDS = {
 
 
 class Flag(NamedTuple):
+    """What kvshm does about one of LMCache's flags, and why."""
+
     why: str
     is_refused: bool
     takes_value: bool
@@ -115,7 +117,8 @@ def explain(arguments: list[str], own_flags: Iterable[str]) -> tuple[list[str], 
     notices, faults, known = [], [], [*own_flags, *FLAGS]
     for typed, values in _split(arguments):
         name = typed.replace("_", "-")
-        if not (flag := FLAGS.get(name)):
+        flag = FLAGS.get(name)
+        if not flag:
             faults.append(_unknown(typed, known))
             continue
         most = len(values) if name in _LISTS else int(flag.takes_value)

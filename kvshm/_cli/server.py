@@ -1,3 +1,5 @@
+"""`kvshm server`: its flags. The server is imported only when the command runs."""
+
 import logging
 from typing import Annotated, Any
 
@@ -51,7 +53,8 @@ def server(
 
     options = Options(context.params)
     notices, faults = lmcache_flags.explain(context.args, map(flag_of, context.params))
-    if faults := options.faults + faults:
+    faults = options.faults + faults
+    if faults:
         raise Error(*faults)
     with logs.to_stderr(options.log_level, "%(asctime)s kvshm %(levelname)s %(message)s"):
         for notice in notices + options.notices:

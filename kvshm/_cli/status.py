@@ -88,7 +88,8 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     capacity, used = report["capacity_bytes"], report["used_bytes"]
     yield "Loaded", f"{report['loaded_tokens_total']:,} tokens"
     yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
-    if missed := [f"{count:,} {why}" for why, count in report["missed_tokens"].items() if count]:
+    missed = [f"{count:,} {why}" for why, count in report["missed_tokens"].items() if count]
+    if missed:
         yield "Missed tokens", ", ".join(missed)
     if report["lookup_tokens_total"]:
         yield "Pool size", _what_memory_buys(report["hit_rate_by_size"], capacity)

@@ -54,6 +54,8 @@ class Lease:
 
 
 class Cache:
+    """Turns requests, which name whole prompts, into operations on the index's single entries."""
+
     def __init__(self, make_policy: Callable[[Index], Policy]) -> None:
         self.index = Index(make_policy)
         self.stored_entries = 0
@@ -172,12 +174,14 @@ class Cache:
         return published
 
     def table(self, namespace: Namespace, keys: bytes) -> Table:
-        """The entries of a prefix. To look at them is no use of them."""
+        """Find a prefix's entries, with None for each that is missing. This does not count as a
+        use.
+        """
         check_keys(namespace, keys)
         return [self.index.entries.row(prefix, keys) for prefix in key_prefixes(namespace)]
 
     def refreshed(self, namespace: Namespace, keys: bytes) -> Table:
-        """The entries of a prefix, which the server is about to use itself."""
+        """Like `table`, but the entries count as just used, so that they are not evicted next."""
         table = self.table(namespace, keys)
         self.index.use(tail_first(table))
         return table
@@ -191,6 +195,7 @@ class Cache:
         table: Table,
         prompt_tokens: int = 0,
     ) -> None:
+        """Tell the index's listeners that a request has used a prefix's entries."""
         if keys:
             chunks = max(len(keys) // KEY_BYTES, prompt_tokens // namespace.chunk_tokens)
             use = Use(stage, repeated, key_prefixes(namespace)[0], keys, chunks, table)
@@ -271,17 +276,20 @@ def _heads_first(offers: list[list[int]]) -> Iterable[tuple[int, int]]:
 
 
 def tail_first(table: Table) -> list[Entry]:
+    """The entries that a table has, from its last chunk to its first."""
     by_chunk = table[0] if len(table) == 1 else list(itertools.chain(*zip(*table, strict=True)))
     return list(filter(None, reversed(by_chunk)))
 
 
 @functools.lru_cache(256)
 def entry_bytes(group: Group) -> int:
+    """The size in L1 of one entry of a group, with all of its shards."""
     return sum(arena.aligned(size * group.entry_blocks) for size in group.shard_block_bytes)
 
 
 @functools.lru_cache(256)
 def shard_span(group: Group, shard: int) -> tuple[int, int]:
+    """Where a shard starts and ends, in bytes from the start of its entry."""
     sizes = [size * group.entry_blocks for size in group.shard_block_bytes]
     start = sum(map(arena.aligned, sizes[:shard]))
     return start, start + sizes[shard]

@@ -8,6 +8,8 @@ from kvshm.transport.protocol.messages import KEY_BYTES
 
 
 class Entry:
+    """One chunk of one cache group: where its bytes are, and its place in the tree of prefixes."""
+
     # Entries are linked to each other: a container for each would double the index's size.
     __slots__ = (
         "extents",
@@ -29,19 +31,20 @@ class Entry:
 
     def __init__(self, key: bytes, extents: bytes, ranks: int) -> None:
         self.key = key  # empty once removed
-        self.extents = extents
+        self.extents = extents  # where its bytes are in the pool
         self.leases = 0
-        self.missing_ranks = (1 << ranks) - 1  # a bit each; whole when none is left
-        self.writing_ranks = 0
+        self.missing_ranks = (1 << ranks) - 1  # a bit for each shard that is not written yet
+        self.writing_ranks = 0  # a bit for each shard that someone is writing
         self.parent: Entry | None = None
         self.first_child: Entry | None = None
         self.next_sibling: Entry | None = None
         self.previous_sibling: Entry | None = None
-        # The policies' own:
+        # These three belong to the eviction policy.
         self.place: Any = None
         self.older: Any = None  # an entry or None, like the next
         self.newer: Any = None
-        self.record = self.seal = self.used_at = 0  # a kept pool's own
+        # These belong to a kept pool's `EntryRecorder`.
+        self.record = self.seal = self.used_at = 0
 
     def hang_from(self, parent: "Entry") -> None:
         self.parent, self.next_sibling = parent, parent.first_child
@@ -61,7 +64,11 @@ class Entry:
 
 
 class Entries(Mapping[bytes, Entry]):
-    """A dict for each last byte of a key: one of millions stops every thread while it grows."""
+    """The entries by key.
+
+    They are spread over 256 dicts by a key's last byte, since one dict of millions would stop the
+    server whenever it grew.
+    """
 
     def __init__(self) -> None:
         self.parts: list[dict[bytes, Entry]] = [{} for _ in range(256)]
@@ -83,7 +90,7 @@ class Entries(Mapping[bytes, Entry]):
         return self.parts[key[-1]].get(key)
 
     def row(self, prefix: bytes, keys: bytes) -> list[Entry | None]:
-        """One group's entries for a prompt's chunk hashes."""
+        """Find one group's entry, or None, for each of a prompt's chunk hashes."""
         parts, ends = self.parts, range(KEY_BYTES, len(keys) + 1, KEY_BYTES)
         return [parts[keys[end - 1]].get(prefix + keys[end - KEY_BYTES : end]) for end in ends]
 

@@ -33,7 +33,7 @@ Table = list[list[Entry | None]]  # a prompt's entries, by group and then by chu
 
 
 class Stage(enum.IntEnum):
-    """The messages of one request, in their order. Any of them may be left out."""
+    """The messages that an engine sends for one prompt, in their order. Any may be left out."""
 
     LOOKUP = enum.auto()
     LOAD = enum.auto()
@@ -41,7 +41,7 @@ class Stage(enum.IntEnum):
 
 
 class Use(NamedTuple):
-    """The message that a prompt's entries are used for."""
+    """Which message has used a prompt's entries, for a policy that learns from whole prompts."""
 
     stage: Stage
     repeated: bool  # a lookup that is asked again, or a transfer of a rank after the first
@@ -62,28 +62,35 @@ class Use(NamedTuple):
 
 
 class Listener:
+    """Hears what happens to the index's entries. Append one to `Index.listeners`."""
+
     def reserved(self, entries: list[Entry]) -> None:
-        """A client is writing them, which leaves time to prepare. Not told of every entry."""
+        """A client is writing these entries, which leaves time to prepare for their publication.
+
+        This is only a hint: an entry may be published without it.
+        """
 
     def published(self, entry: Entry) -> None:
-        """It has become whole, and so visible."""
+        """The entry has become whole, and so visible."""
 
     def used(self, entries: list[Entry], use: Use | None) -> None:
-        """Tails come before heads. Without a `use`, it is the server's own, as for L2."""
+        """These entries, tails first, were just used: by the server itself if `use` is None."""
 
     def removed(self, entry: Entry) -> None:
-        """It still has its key. It may never have been published."""
+        """The entry is being removed, and still has its key. It may never have been published."""
 
 
 class Policy(Listener, ABC):
-    """It first hears of an entry when that is used, which is before its first lease ends."""
+    """Chooses what to evict. It first hears of an entry by `used`, before its first lease ends."""
 
     @abstractmethod
     def victim(self) -> Entry | None:
-        """The entry to evict next, which has neither a lease nor a child."""
+        """Return the entry to evict next, which has neither a lease nor a child, or else None."""
 
 
 class Index:
+    """The entries by key, the arena that has their bytes, and the listeners."""
+
     def __init__(self, make_policy: Callable[["Index"], Policy]) -> None:
         self.arena = arena.Arena()
         self.entries = Entries()
@@ -120,7 +127,9 @@ class Index:
         return entry
 
     def fill(self, entry: Entry, ranks: int) -> bool:
-        """These ranks, a bit each, have written their shards. The last one publishes the entry."""
+        """Note that some shards are written, a bit for each. Return whether that published the
+        entry.
+        """
         entry.writing_ranks &= ~ranks
         if not entry.key:
             return False
@@ -146,6 +155,7 @@ class Index:
         entry.leases += 1
 
     def unlease(self, entry: Entry) -> None:
+        """End one lease. If the entry has been dropped, its last lease frees its bytes."""
         entry.leases -= 1
         if not entry.leases:
             self.leased_entries -= 1

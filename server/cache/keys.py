@@ -37,11 +37,12 @@ def key_prefixes(namespace: Namespace) -> tuple[bytes, ...]:
 
 
 def stored_key(key: bytes) -> bytes:
+    """The part of an entry's key that names it in L2, which leaves out the number of replicas."""
     return key[-(_DIGEST_BYTES + 1 + KEY_BYTES) :]
 
 
 def entry_key(prefix: bytes, keys: bytes, chunk: int) -> bytes:
-    """`keys` are a prompt's chunk hashes, as a message has them."""
+    """The key of one chunk's entry. `keys` are a prompt's chunk hashes, as a message has them."""
     return prefix + keys[chunk * KEY_BYTES : (chunk + 1) * KEY_BYTES]
 
 

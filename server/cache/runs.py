@@ -25,6 +25,8 @@ BYTES_PER_ENTRY = 64
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Run:
+    """What is left of one prompt's keys."""
+
     number: int  # of its prompt, in the order of their arrival
     key_prefix: bytes  # of the first group, which stands for the namespace
     keys: bytes  # those that no later prompt has taken; empty once it is forgotten
@@ -45,6 +47,8 @@ Path = list[tuple[R, int]]  # the runs that some keys pass through, and up to wh
 
 
 class Runs(Generic[R]):
+    """The runs by their first key, and how much memory they take."""
+
     def __init__(self, overhead_bytes: int) -> None:
         """`overhead_bytes` is the memory that a run takes beside its keys."""
         self.size_bytes = 0

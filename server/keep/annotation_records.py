@@ -1,4 +1,4 @@
-"""The records that are about entries: the chunk size, the models' labels and the retentions."""
+"""A kept pool's records of the chunk size, the models' labels and the retentions."""
 
 import contextlib
 import logging
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class AnnotationRecorder:
+    """Keeps one record for each label and each retention, and replaces it when that changes."""
+
     def __init__(self, file: Records) -> None:
         self._file = file
         self._places: dict[Hashable, int] = {}  # by subject
@@ -31,14 +33,14 @@ class AnnotationRecorder:
         """Restore what earlier servers recorded. Each that still counts is thereby written anew."""
         models.on_label = self._labelled
         retentions.on_change = self._retained
-        entries = index.entries
+        entries, now = index.entries, time.time()
         for place, annotation in found.items():
             match annotation:
                 case LabelRecord(namespace, label):
                     models.name(namespace, label)
-                case RetentionRecord(name, ends_at, keys) if (left_s := ends_at - time.time()) > 0:
+                case RetentionRecord(name, ends_at, keys) if ends_at > now:
                     present = _with_ancestors(filter(None, map(entries.find, keys)))
-                    retentions.retain(present, min(left_s, MAX_RETAIN_S), name)
+                    retentions.retain(present, min(ends_at - now, MAX_RETAIN_S), name)
                 case SettingsRecord(earlier) if earlier != chunk_tokens:
                     log.warning(
                         "the kept pool was filled with --chunk-size %d; chunks of another size "

@@ -1,4 +1,7 @@
-"""A record for each whole entry: sealed before its commit is answered, erased before its reuse."""
+"""A kept pool's record of each whole entry.
+
+A record is sealed before the entry's commit is answered, and erased before its space is used again.
+"""
 
 import functools
 import logging
@@ -16,7 +19,11 @@ _REPLAY_ENTRIES = 1024  # a policy may treat the entries of one use as one
 
 
 class EntryRecorder(Listener):
-    """A record's stamp counts the uses, so their order needs no saving at a stop."""
+    """Listens to the index, and keeps the records in step with it.
+
+    Each use also stamps a record with a rising number, so the order of eviction survives even a
+    kill.
+    """
 
     def __init__(self, file: Records) -> None:
         self._file = file
@@ -56,7 +63,10 @@ class EntryRecorder(Listener):
 
 
 def restore(index: Index, recovered: Recovered) -> tuple[list[Entry], list[Entry]]:
-    """Publish the entries anew, and record from here on. Also returns those without a parent."""
+    """Put the recorded entries in the index, in their order of use, and record from here on.
+
+    Returns them in the order of their records, and also those whose parent's record is lost.
+    """
     file, records = recovered.opened.entries, recovered.stored
     entries, parent_keys, orphans = [], [], []
     while records:  # emptied on the way, so that the entries take the records' memory

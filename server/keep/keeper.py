@@ -1,4 +1,8 @@
-"""Claim a name, and adopt its pool or begin anew. It may be killed at any line."""
+"""Claims a kept pool's name, and adopts the pool or begins anew.
+
+The server may be killed between any two lines here, and the next one must still find right bytes or
+none.
+"""
 
 import contextlib
 import logging
@@ -25,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Keeper:
-    """Its methods are the steps of a start, in their order."""
+    """Takes a kept pool through a server's start: first `open_pool`, and then `adopt`."""
 
     _recovered: Recovered
 
@@ -35,6 +39,7 @@ class Keeper:
             self._files = OwnedFiles(self._name)
 
     def open_pool(self, after_reclaim: bool) -> Path:
+        """Check the pool that is there, or else replace it by an empty one. Return its path."""
         files, size_bytes = self._files, self._config.pool_bytes
         # First, so that a size that was mistyped and can never fit costs nothing.
         had_bytes = files.taken_bytes()
@@ -63,6 +68,9 @@ class Keeper:
         models: Models,
         retentions: Retentions,
     ) -> InheritedLeases:
+        """Fill the index from the records, and keep them from now on. Return the feature to plug
+        in.
+        """
         recovered, index = self._recovered, cache.index
         del self._recovered
         with self._explained():
@@ -85,7 +93,7 @@ class Keeper:
         return inherited
 
     def close(self) -> None:
-        """A start that failed before it had a pool leaves nothing."""
+        """Remove the files if the start failed before the pool had any pages."""
         if not self._files.taken_bytes() and self._files.is_own():
             self._files.discard()
             self._files.entries.unlink()
@@ -105,7 +113,8 @@ class Keeper:
             return log.info("L1 is kept as %r, and starts empty", self._name)
         chunks, used_bytes = index.whole_entries, index.arena.used_bytes
         log.info("adopted the kept pool %r: %d chunks, %s", self._name, chunks, gib(used_bytes))
-        if damaged := len(recovered.damaged_entries):
+        damaged = len(recovered.damaged_entries)
+        if damaged:
             log.warning("%d of its records were damaged, and their chunks are lost", damaged)
         if clients:
             log.info("%d clients of earlier servers keep their space until they let go", clients)

@@ -1,7 +1,7 @@
-"""Space that another process may touch stays out of use, whichever server lent it.
+"""Keeps space that another process may touch out of use, whichever server lent it.
 
-A lease's hold is recorded before the reply that grants it, and erased when the lease ends. A server
-that finds one leases what it covers, until the lock of the hold's session has gone.
+A lease is recorded before the reply that grants it, and erased when it ends. A server that finds an
+earlier one's record leases what that covers, until the lock of the client's session has gone.
 """
 
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LeaseRecorder:
-    """This server's own."""
+    """Writes down the leases that this server grants."""
 
     def __init__(self, file: Records, epoch: int, cache: Cache) -> None:
         self._file, self._epoch, self._cache = file, epoch, cache
@@ -36,7 +36,7 @@ class LeaseRecorder:
         self._file.erase(record)
 
     def record(self, session: int, lease: Lease, has_dma: bool) -> int:
-        """A lease that cannot be recorded ends here."""
+        """Return the record's place. If there is no room for it, release the lease and raise."""
         dma = has_dma and lease.direction is Direction.STORE
         try:
             return self._file.write(encode(LeaseRecord(self._epoch, session, dma, lease.extents)))
@@ -48,6 +48,8 @@ class LeaseRecorder:
 
 
 class _Borrower(NamedTuple):
+    """A session of an earlier server, and whether DMA may write to what it has leased."""
+
     epoch: int
     session: int
     dma: bool
@@ -55,6 +57,8 @@ class _Borrower(NamedTuple):
 
 @dataclass
 class _Space:
+    """All that one borrower has leased, and the places of the records that say so."""
+
     places: list[int] = field(default_factory=list)
     extents: list[bytes] = field(default_factory=list)
     leased: list[Entry] = field(default_factory=list)
@@ -62,7 +66,7 @@ class _Space:
 
 
 class InheritedLeases(Feature):
-    """Those of earlier servers' clients."""
+    """The leases that earlier servers granted. Each ends when its client has let go or died."""
 
     def __init__(
         self, files: Files, recovered: Recovered, index: Index, entries: list[Entry]
@@ -83,16 +87,17 @@ class InheritedLeases(Feature):
 
     @property
     def clients(self) -> int:
-        return len({borrower[:2] for borrower in self._spaces})
+        return len({(borrower.epoch, borrower.session) for borrower in self._spaces})
 
     def tick(self) -> None:
         now = time.monotonic()
         for borrower, space in list(self._spaces.items()):
             key, session = self._keys[borrower.epoch], borrower.session
-            if key.has_sessions() if session == EVERY_SESSION else key.is_alive(session):
+            is_alive = key.has_sessions() if session == EVERY_SESSION else key.is_alive(session)
+            if is_alive:
                 continue
             space.dead_since = min(space.dead_since, now)
-            if now >= space.dead_since + DMA_GRACE_S * borrower.dma:
+            if now >= space.dead_since + (DMA_GRACE_S if borrower.dma else 0):
                 for place in self._spaces.pop(borrower).places:
                     self._file.erase(place)
                 for entry in space.leased:
@@ -102,7 +107,10 @@ class InheritedLeases(Feature):
             self._files.key(epoch).unlink(missing_ok=True)
 
     def _lease_everything(self, recovered: Recovered) -> None:
-        """A damaged hold may be anyone's, on anything. That is recorded before it is erased."""
+        """Lease the whole pool to all old sessions, as a damaged record could have been any lease.
+
+        The new records are written before the damaged ones are erased.
+        """
         log.warning(
             "a record of who uses the kept pool is damaged, so none of its space is reused until "
             "every client of the earlier servers has let go; resume or kill any that is stopped"
@@ -116,7 +124,11 @@ class InheritedLeases(Feature):
             self._file.erase(place)
 
     def _share_out(self, recovered: Recovered, entries: list[Entry]) -> None:
-        """Cut the pool at every edge. A part is an entry's, or else held, or else free."""
+        """Lease what the old leases cover, and give the arena what belongs to nobody.
+
+        The pool is cut at the start and the end of every entry's and every lease's extents. Each
+        part then lies wholly inside or outside of any of them.
+        """
         pool, ready_bytes = self._index.arena, recovered.opened.ready_bytes
         leased = runs([record.extents for record in recovered.leases.values()])
         edges = np.sort(

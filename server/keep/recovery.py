@@ -12,7 +12,11 @@ from kvshm.transport.copy.plan import Ints
 
 
 class Recovered:
-    """Records go by their place."""
+    """The records of a kept pool, each by its place in its file.
+
+    To make one raises `Unusable` if they cannot be trusted, as where two entries claim the same
+    bytes.
+    """
 
     def __init__(self, opened: Opened) -> None:
         self.opened = opened

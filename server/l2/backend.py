@@ -1,3 +1,5 @@
+"""What L2 needs of a place that keeps objects."""
+
 import io
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -24,10 +26,10 @@ class Backend(Protocol):
     def remove(self, name: str) -> None: ...
 
     def names(self) -> Iterator[str]:
-        """Of all that is there and is named like an object."""
+        """List all that is there and is named like an object."""
 
     def remove_if_ours(self, name: str) -> bool:
-        """By its header. Unlike `remove`, this raises if it may not."""
+        """Remove an object if its header is kvshm's. Unlike `remove`, this raises if it may not."""
 
     def refresh(self, names: Sequence[str]) -> None:
         """Count these as used. The last one given will be the last to go."""

@@ -43,6 +43,8 @@ _CAUSES = {
 
 
 class Bucket:
+    """A `Backend` on S3. It remembers which objects it has seen lately, to save requests."""
+
     capacity_bytes = math.inf
 
     def __init__(self, bucket: str, prefix: str) -> None:
@@ -118,7 +120,8 @@ class Bucket:
             start = self._store.get_range(name, start=0, end=size_bytes) if size_bytes else b""
         except FileNotFoundError:
             return False
-        if ours := is_ours(bytes(start)):
+        ours = is_ours(bytes(start))
+        if ours:
             self._store.delete(name)
         return ours
 
@@ -160,8 +163,9 @@ class Bucket:
 
 
 def _variable(name: str) -> str:
-    """A file of secrets often leaves a line end on a value, and obstore panics on those."""
-    if not (value := os.getenv(name, "").strip()).isprintable():
+    """Read a setting, stripped: secrets often have a line end, on which obstore panics."""
+    value = os.getenv(name, "").strip()
+    if not value.isprintable():
         raise Error(f"{name} has a line break or a control character in it; set it again")
     return value
 
@@ -175,7 +179,7 @@ def _is_url(text: str) -> bool:
 
 
 class _Download(io.RawIOBase):
-    """Unlike BytesIO, this copies nothing at the start and lets go of the GIL as it reads."""
+    """A file over downloaded bytes. Unlike BytesIO, it copies only as it is read, without the GIL."""
 
     def __init__(self, content: Any) -> None:
         self._rest = np.frombuffer(content, np.uint8)

@@ -17,6 +17,8 @@ from kvshm.shm_layout.errors import Error
 
 
 class Directory:
+    """A `Backend` with a file for each object. It deletes the oldest to stay within its bound."""
+
     def __init__(self, root: Path, capacity_bytes: float) -> None:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0  # with the writes under way

@@ -10,11 +10,13 @@ log = logging.getLogger(__name__)
 
 Activity = Literal["reading", "writing"]
 
-REST_S = 2.0  # between tries while a use is failing
+REST_S = 2.0  # between tries while reading or writing is failing
 _WARNING_INTERVAL_S = 300.0  # so that an endpoint that comes and goes does not fill the log
 
 
 class Health:
+    """Notes failures from any thread, spaces out the retries, and logs a failure once."""
+
     def __init__(self) -> None:
         self.errors = 0
         self._next_try: dict[Activity, float] = {}
@@ -26,11 +28,12 @@ class Health:
         return activity in self._next_try if activity else bool(self._next_try)
 
     def may_try(self, activity: Activity) -> bool:
-        """Always while all is well; else once in a while."""
+        """Whether to use L2 now: always while it works, and once in a while when it is failing."""
         with self._lock:
             if activity not in self._next_try:
                 return True
-            if (now := time.monotonic()) < self._next_try[activity]:
+            now = time.monotonic()
+            if now < self._next_try[activity]:
                 return False
             self._next_try[activity] = now + REST_S
             return True

@@ -35,6 +35,8 @@ _STEP_BYTES = 1 << 20  # read and hashed while it is still in the processor's ca
 
 
 class BadObject(Exception):
+    """What was read is not the entry that was asked for. The message says what is wrong."""
+
     def __init__(self, fault: str, ours: bool) -> None:
         super().__init__(fault)
         self.ours = ours  # else it is not for this release to delete
@@ -58,6 +60,8 @@ def is_ours(start: bytes) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Object:
+    """One entry's object, and how its bytes move between that and L1."""
+
     key: bytes
     chunk_tokens: int
     group: Group
@@ -95,7 +99,8 @@ class Object:
         for part in itertools.chain(*shards):
             view = part.data
             while view:
-                if not (count := source.readinto(view[:_STEP_BYTES])):
+                count = source.readinto(view[:_STEP_BYTES])
+                if not count:
                     raise BadObject("is cut off", ours=True)
                 checksum.update(view[:count])
                 view = view[count:]

@@ -42,6 +42,8 @@ Wanted = list[tuple[int, int]]  # chunk and group
 
 @dataclass(eq=False)
 class _Fetch:
+    """The work for one lookup or load that waits for L2."""
+
     namespace: Namespace
     keys: bytes
     then: Callable[[bool], None]
@@ -58,7 +60,7 @@ class _Fetch:
 
 
 class Reader:
-    """The public methods belong to the loop's thread."""
+    """Runs the fetches. Its threads only probe and read; all else is on the loop's thread."""
 
     def __init__(
         self,
@@ -98,6 +100,7 @@ class Reader:
         self._start_survey(fetch, self._survey, self._surveyed)
 
     def advance(self) -> None:
+        """Start the reads that may start, and end the fetches that are complete or late."""
         now = self._clock()
         self._share_out_reads(now)
         for fetch in list(self._fetches):
@@ -114,11 +117,12 @@ class Reader:
                 self._start_survey(fetch, survey, self._stop_surveyed)
 
     def give_up(self) -> None:
+        """End every fetch now, with what it has got so far."""
         while self._fetches:
             self._fetches.pop().then(False)
 
     def _is_silent_since(self, moment: float) -> bool:
-        """While reads are out, only their end counts: an endpoint may answer all else."""
+        """Whether L2 has been silent since then. While reads are out, only their end counts."""
         return (self._read_ended_at if self._reading else self._answered_at) < moment
 
     def _is_foreign(self, name: str) -> bool:
@@ -132,7 +136,8 @@ class Reader:
     ) -> None:
         def ended(outcome: Future[Wanted]) -> None:
             self._surveys -= 1
-            if error := outcome.exception():
+            error = outcome.exception()
+            if error:
                 self._health.failed("reading", self._backend.explain(error))
             elif self._clock() < fetch.ends_at and not self._is_silent_since(fetch.started_at):
                 self._health.worked("reading")
@@ -155,6 +160,7 @@ class Reader:
         return found
 
     def _survey(self, fetch: _Fetch) -> Wanted:
+        """On a thread, find how far L2 can take the hit, and list the entries that this needs."""
         groups, end = fetch.namespace.groups, len(fetch.table[0])
         for number, (group, row) in enumerate(zip(groups, fetch.table, strict=True)):
             if not group.window_chunks:
@@ -180,6 +186,7 @@ class Reader:
             fetch.wanted.extendleft(windows)
 
     def _share_out_reads(self, now: float) -> None:
+        """Let the fetches start one read each in turn, until none can start another."""
         turns = collections.deque(fetch for fetch in self._fetches if now < fetch.ends_at)
         while turns:
             fetch, reads = turns.popleft(), len(self._reading)
@@ -196,11 +203,13 @@ class Reader:
         chunk, number = fetch.wanted[0]
         group, entries = fetch.namespace.groups[number], self._cache.index.entries
         key, size_bytes = fetch.key(number, chunk), entry_bytes(group)
-        if not (entry := entries.find(key)) and not self._is_foreign(name_of(key)):
+        entry = entries.find(key)
+        if not entry and not self._is_foreign(name_of(key)):
             if not self._has_turn(size_bytes):
                 return False
             parent_key = fetch.key(number, chunk - 1) if chunk and not group.window_chunks else None
-            if entry := self._cache.admit(key, group, parent_key):
+            entry = self._cache.admit(key, group, parent_key)
+            if entry:
                 self._reading[entry] = size_bytes
                 self._start_read(entry, Object(key, fetch.namespace.chunk_tokens, group))
         fetch.wanted.popleft()
@@ -260,7 +269,10 @@ class Reader:
 
 
 def _first_gap(has: Callable[[int], bool], first: int, end: int) -> int:
-    """L2 keeps heads before tails, so a few probes find the end. A hole shows when it is read."""
+    """Find the first chunk that L2 lacks.
+
+    L2 keeps heads longer than tails, so a few probes find the end. A hole shows when it is read.
+    """
     if first == end or not has(first):
         return first
     if has(end - 1):

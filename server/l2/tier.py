@@ -33,6 +33,8 @@ FLUSH_S = 5.0
 
 
 class Tier(Feature):
+    """The feature behind `--l2`. It passes commits to the writer, and misses to the reader."""
+
     def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
         self._backend = backend = open_backend(config.l2_url or "", config.l2_size_gb)
         self._cache, self._health, self._post = cache, Health(), post
@@ -64,7 +66,7 @@ class Tier(Feature):
 
     @contextlib.contextmanager
     def closed_to(self, namespaces: tuple[bytes, ...]) -> Iterator[None]:
-        """Or a lookup could bring back into L1 what is about to be deleted here."""
+        """Fetch nothing of these namespaces meanwhile, or a lookup could undo their clear."""
         if self._closed_to:
             raise Error("L2 is being cleared already; ask again when that has ended")
         self._closed_to = Prefixes(namespaces)
@@ -75,6 +77,7 @@ class Tier(Feature):
             self._closed_to = None
 
     def delete(self, namespaces: tuple[bytes, ...]) -> Steps[int]:
+        """Delete these namespaces' objects, and return how many there were."""
         starts = Prefixes(map(name_start, namespaces))
         done = yield lambda resume: when_done(self._writer.delete(starts), self._post, resume)
         if error := done.exception():
@@ -112,6 +115,7 @@ class Tier(Feature):
 
 
 def open_backend(url: str, size_gb: float | None) -> Backend:
+    """The back end that `--l2` names."""
     url = url.strip()
     if match := re.fullmatch(r"(?i:file://(?:localhost)?)(/.*)|([/~].*|\.\.?/.*)", url):
         try:

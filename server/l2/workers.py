@@ -1,3 +1,5 @@
+"""The threads on which L2's I/O runs."""
+
 import queue
 import threading
 from collections.abc import Callable

@@ -54,6 +54,8 @@ class _Job(NamedTuple):
 
 @dataclass(eq=False)
 class _Prefix:
+    """A prompt that is being written, which may grow by further stores."""
+
     namespace: Namespace
     keys: bytes
     next_pass_at: float = 0.0
@@ -66,7 +68,10 @@ class _Prefix:
 
 
 class Writer:
-    """The public methods belong to the loop's thread."""
+    """Queues a job for each commit. One thread takes them in order, and a few more write for it.
+
+    The public methods belong to the loop's thread.
+    """
 
     def __init__(
         self,
@@ -96,7 +101,8 @@ class Writer:
             self.dropped += len(fresh)
             return
         first = min(fresh.values(), default=0)
-        if prefix := self._take_grown(namespace, keys, first):
+        prefix = self._take_grown(namespace, keys, first)
+        if prefix:
             prefix.keys, prefix.has_grown = keys, True
         else:
             prefix, first = _Prefix(namespace, keys, self._clock() + PASS_PERIOD_S), 0
@@ -107,7 +113,9 @@ class Writer:
                 self._end_period(next(iter(self._growing)))
 
     def delete(self, starts: Prefixes[str]) -> Future[int]:
-        """The objects whose names start so, after the writes so far and before any later one."""
+        """Delete the objects whose names start so, after the writes so far and before any later
+        one.
+        """
         return self._in_order.submit(functools.partial(self._delete, starts))
 
     def tick(self) -> None:
@@ -117,6 +125,7 @@ class Writer:
             self._end_period(tail)
 
     def collect(self) -> None:
+        """Count the jobs that have ended."""
         while self._jobs and self._jobs[0].outcome.done():
             job = self._jobs.popleft()
             written, kept = job.outcome.result()
@@ -177,10 +186,11 @@ class Writer:
         # L2 did not supply a fresh entry, so someone may have deleted what it is known to have.
         unknown = [it for it in items if it.fresh or not self._backend.knows(it.object.name)]
         outcomes = []
-        for item in unknown if is_retry else ():  # the first real write finds out for all
-            outcomes.append(self._write(item, is_retry))
-            if outcomes[-1] != "present":
-                break
+        if is_retry:  # one at a time, until the first real write has found out for all
+            for item in unknown:
+                outcomes.append(self._write(item, is_retry))
+                if outcomes[-1] != "present":
+                    break
         rest = unknown[len(outcomes) :]
         tasks = [self._workers.submit(functools.partial(self._write, item)) for item in rest]
         outcomes += [task.result() for task in tasks]
@@ -206,7 +216,7 @@ class Writer:
         return "written"
 
     def _delete(self, starts: Prefixes[str]) -> int:
-        """After a failure it lists L2 again, and gives up only if that brings no progress."""
+        """Delete and count. After a failure it lists L2 again, while that makes progress."""
         deleted = fruitless_passes = 0
         while True:
             deleted_before = deleted

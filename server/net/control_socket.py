@@ -24,6 +24,8 @@ _SNDMORE = int(zmq.SNDMORE)  # enums are slow
 
 
 class ControlSocket:
+    """A ZMQ ROUTER on TCP or a Unix socket. Only the loop's thread may use it."""
+
     def __init__(self, address: Address, gid: int | None) -> None:
         self._files: dict[Path, int | None] = {}  # what clients open, and each one's inode
         self._obstacle: str | None = None
@@ -62,6 +64,7 @@ class ControlSocket:
         self.socket.send(frame)
 
     def depend_on(self, paths: Iterable[Path]) -> None:
+        """Name files that a new client must open, so that `check` notices if one is deleted."""
         self._files.update((path, _inode(path)) for path in paths)
 
     def check(self) -> None:
@@ -120,11 +123,12 @@ class ControlSocket:
 
 
 def is_in_reserve(fd: int) -> bool:
-    """The kernel hands out the lowest free number."""
+    """Whether few descriptors are left above this one. The kernel hands out the lowest free."""
     return fd >= _limit() - _RESERVE
 
 
 def _shortage() -> str | None:
+    """A message if the process has nearly run out of descriptors, or else None."""
     with contextlib.suppress(OSError):
         lowest_free = os.eventfd(0)
         os.close(lowest_free)

@@ -38,6 +38,12 @@ _ROUTES = "GET /healthcheck, GET /status, GET /metrics, POST /cache/clear"
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
+    """Serves each connection on a thread of its own, which asks the loop for the answer.
+
+    The number of connections is bounded. At the bound it hangs up on one that has sent no request,
+    so that idle connections cannot keep a health check out.
+    """
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
@@ -63,7 +69,9 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def on_loop(self, work: Callable[[], T]) -> T:
-        """The index belongs to the loop's thread. So an answer also shows that the loop runs."""
+        """Run `work` on the loop's thread, and wait for its result. That also shows that the loop
+        runs.
+        """
         future: Future[T] = Future()
 
         def run() -> None:
@@ -83,12 +91,13 @@ class HttpServer(socketserver.ThreadingTCPServer):
         return {"status": "healthy"}
 
     def clear(self) -> int:
-        """It takes many turns of the loop."""
+        """Empty L1, as a `Clear` request would, and return the number of chunks."""
         answer: Future[Answer] = Future()
         self._loop.post(lambda: self.service.handle(0, Clear(), answer.set_result))
         return expect(answer.result(_CLEAR_TIMEOUT_S), Done).chunks
 
     def note_request(self, connection: socket.socket) -> None:
+        """Mark a connection as having sent its request, which keeps it from being dropped."""
         with self._lock:
             if connection in self._has_asked:
                 self._has_asked[connection] = True
@@ -120,7 +129,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
             log.exception("an HTTP request failed unexpectedly")
 
     def _drop_a_silent_one(self) -> bool:
-        """The oldest that has not sent a whole request. A probe sends its own at once."""
+        """Hang up on the oldest connection that has sent no whole request, if there is one."""
         with self._lock:
             silent = next((each for each, asked in self._has_asked.items() if not asked), None)
             if silent:

@@ -40,6 +40,8 @@ Handle = Callable[[int, Body, Respond], None]  # takes a session's number and it
 
 
 class Loop:
+    """Binds the control socket when it is made, and serves it from `run`."""
+
     def __init__(self, address: Address, gid: int | None = None) -> None:
         self.control = ControlSocket(address, gid)
         self.address = self.control.address

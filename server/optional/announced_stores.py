@@ -1,4 +1,8 @@
-"""Entries that a producer has announced, and the consumers' lookups that wait for them. No I/O."""
+"""Lets a lookup wait for a store that is about to come. No I/O.
+
+Where one engine computes a prompt and another decodes it, the second may ask before the first has
+stored. So the first announces its store, and the second's lookup may wait for that.
+"""
 
 import functools
 from collections import OrderedDict
@@ -24,6 +28,8 @@ class _Waiter(NamedTuple):
 
 
 class AnnouncedStores(Feature):
+    """The keys that are announced and not yet whole, and the lookups that wait for them."""
+
     def __init__(self, cache: Cache, sessions: Sessions, clock: Callable[[], float]) -> None:
         self._cache, self._sessions, self._clock = cache, sessions, clock
         self._until: OrderedDict[bytes, float] = OrderedDict()  # by entry key, oldest first

@@ -22,6 +22,8 @@ _MAX_LISTED = 64
 
 
 class Clearing(Feature):
+    """Answers `Clear`. It drops entries in steps, and then deletes their objects if asked to."""
+
     def __init__(
         self, index: Index, models: Models, misses: MissAnalysis, l2: "Tier | None", post: Post
     ) -> None:
@@ -52,6 +54,7 @@ class Clearing(Feature):
         )
 
     def _namespaces(self, label: str) -> tuple[bytes, ...]:
+        """The namespaces of the model with this label, or an error that lists the labels."""
         known = self._models.by_label()
         for typed in label, label.strip(), label.strip().rstrip("/"):
             if typed in known:

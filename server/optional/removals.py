@@ -17,6 +17,8 @@ MAX_REMOVALS = 1 << 15
 
 
 class Removals(Feature, Listener):
+    """Answers `Follow`. It remembers the keys of the latest removals, and counts them all."""
+
     def __init__(self, cache: Cache, sessions: Sessions) -> None:
         self._index, self._sessions = cache.index, sessions
         self._keys: collections.deque[bytes] = collections.deque(maxlen=MAX_REMOVALS)
@@ -31,6 +33,7 @@ class Removals(Feature, Listener):
             self._position += 1
 
     def changes(self, follow: Follow) -> Changes:
+        """What has left since the follower's position, and which doubted chunks are there."""
         if self not in self._index.listeners:  # until someone follows, it costs nothing
             self._index.listeners.append(self)
         if sum(len(keys) for _, keys in follow.doubted) > MAX_FOLLOWED * KEY_BYTES:

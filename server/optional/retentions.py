@@ -17,6 +17,8 @@ from kvshm.transport.protocol import messages as m
 
 
 class Retentions(Feature):
+    """Answers `Retain` and `EndRetention`, and applies the retentions that a store carries."""
+
     def __init__(self, cache: Cache, sessions: Sessions, clock: Callable[[], float]) -> None:
         self.on_change: OnChange = lambda name, seconds, entries: None  # a kept pool sets this
         self._cache, self._sessions, self._clock = cache, sessions, clock

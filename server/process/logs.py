@@ -60,7 +60,8 @@ class _Lossy(logging.Handler):
             line = self._lines.get()
             if isinstance(line, str):
                 _write(line)
-            if self._lines.empty() and (dropped := self._dropped - self._reported):
+            dropped = self._dropped - self._reported
+            if dropped and self._lines.empty():
                 self._reported += dropped
                 notice = f"dropped {dropped} log lines, since their reader did not keep up"
                 record = logging.LogRecord(__name__, logging.WARNING, "", 0, notice, None, None)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config, on_ready: Callable[[Address], None] = lambda address: None) -> None:
+    """Serve until a signal has come and the sessions have drained. `on_ready` gets the address."""
     gid = config.gid
     copy_mode()  # a mistyped setting is better found now than at the first GPU worker
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -63,7 +64,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
                 return bool(service.sessions.present())  # until their copies have drained
             return True
 
-        # The index unlinks its own cycles, and a full collection would walk every entry.
+        # No full collections, which would walk every entry. The index breaks its own cycles.
         gc.freeze()
         gc.set_threshold(700, 10, 1 << 30)
         gc.enable()
@@ -72,7 +73,9 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
             log.warning(host_copy.FALLBACK_NOTICE)
         log.info(
             "listening on %s with %s of L1 and chunks of %d tokens",
-            *(loop.address.url, gib(config.pool_bytes), config.chunk_size),
+            loop.address.url,
+            gib(config.pool_bytes),
+            config.chunk_size,
         )
         on_ready(loop.address)
         loop.run(key, service.handle, tick)

@@ -12,14 +12,16 @@ from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.address import DEFAULT_HTTP_PORT, DEFAULT_PORT, Address
 
 _SIZE = re.compile(r"(?i)(.*?)\s*(?:([kmgt])(?:i?b|i)?)?")
+_GIB_PER_UNIT = {"k": 1 / (1 << 20), "m": 1 / 1024, "g": 1, "t": 1024}
 
 
 def parse_size_gb(value: object, flag: str) -> float:
-    """In GiB. Every unit is a power of 1024, so that `20GB` is the same as `20`."""
+    """Parse a size into GiB. Every unit is a power of 1024, so `20GB` is the same as `20`."""
     if match := _SIZE.fullmatch(str(value).strip()):
         with contextlib.suppress(ValueError):
-            if not (number := float(match[1])) < 0:
-                return number * 1024.0 ** ("kmgt".index((match[2] or "g").lower()) - 2)
+            number, unit = float(match[1]), (match[2] or "g").lower()
+            if not number < 0:  # NaN passes, and `Config` refuses it
+                return number * _GIB_PER_UNIT[unit]
     raise Error(f"{flag} is {value!r}; give a number of GiB, or a size such as 20GB or 512MiB")
 
 
@@ -31,7 +33,8 @@ def _number(value: object, flag: str) -> float:
 
 
 def _count(value: object, flag: str) -> int:
-    if not (number := _number(value, flag)).is_integer():
+    number = _number(value, flag)
+    if not number.is_integer():
         raise Error(f"{flag} is {value!r}; give a whole number")
     return int(number)
 
@@ -55,7 +58,7 @@ _FIELDS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
 
 
 class Options:
-    """Reads them all, so that one start can report every fault."""
+    """Parses the options into a `Config`. It collects the faults, so that one start reports all."""
 
     def __init__(self, given: Mapping[str, object]) -> None:
         self.config = Config(l1_size_gb=1.0)
@@ -112,6 +115,8 @@ def flag_of(name: str) -> str:
 
 def _level(value: object) -> str:
     name = str(value).strip().lower()
-    if (name := "warning" if name == "warn" else name) not in LEVELS:
+    if name == "warn":
+        return "warning"
+    if name not in LEVELS:
         raise Error(f"--log-level is {value!r}; choose one of {', '.join(LEVELS)}")
     return name

@@ -14,6 +14,8 @@ _GRACE_S = 1.0  # a wrapper may pass on a signal that the whole process group go
 
 
 class Signals:
+    """Watches for signals on a thread of its own, which works even while the loop is stuck."""
+
     def __init__(self) -> None:
         self.received = False
         self.last_rites: Callable[[], None] = lambda: None  # must not wait for anything

@@ -18,6 +18,8 @@ class _Engine(NamedTuple):
 
 
 class Engines:
+    """Keeps each engine's latest report, and for a while those of engines that have left."""
+
     def __init__(self) -> None:
         self._by_session: dict[int, _Engine] = {}  # oldest first
 
@@ -30,7 +32,7 @@ class Engines:
             del self._by_session[number]
 
     def rows(self, present: list[ServerSession], in_l1: Collection[str]) -> list[dict[str, Any]]:
-        """`in_l1` names the engines that have entries there."""
+        """A row for each connected engine. `in_l1` names the engines that have entries there."""
         workers = collections.Counter(session.engine for session in present if session.route)
         here = [it for session in present if (it := self._by_session.get(session.number))]
         earlier = [it for it in self._by_session.values() if it.name in in_l1]
@@ -52,7 +54,7 @@ class Engines:
 
 
 def _state(report: EngineReport, workers: int) -> dict[str, str]:
-    """An engine's scheduler cannot see whether its workers have reached the server."""
+    """An engine's state. Its scheduler cannot see whether its workers have reached the server."""
     if report.state != "uncached" and workers < report.ranks:
         reason = f"{workers} of its {report.ranks} workers are connected; see the engine's log"
         return {"state": "uncached", "reason": reason}
@@ -60,10 +62,18 @@ def _state(report: EngineReport, workers: int) -> dict[str, str]:
 
 
 def _differences(own: dict[str, str], kinds: list[dict[str, str]]) -> list[dict[str, str]]:
-    """From the first kind that differs. An empty value is not known yet."""
-    for other in kinds if own else ():
-        pairs = ((name, own.get(name, "unset"), other.get(name, "unset")) for name in own | other)
-        if found := [pair for pair in pairs if pair[1] != pair[2] and pair[1] and pair[2]]:
-            fields = "setting", "value", "other_value"
-            return [dict(zip(fields, pair, strict=True)) for pair in found[:_MAX_DIFFERENCES]]
+    """The settings in which an engine differs from the first of `kinds` that it differs from.
+
+    A setting whose value is empty is not known yet, and is left out.
+    """
+    if not own:
+        return []
+    for other in kinds:
+        found = []
+        for name in own | other:
+            value, other_value = own.get(name, "unset"), other.get(name, "unset")
+            if value and other_value and value != other_value:
+                found.append({"setting": name, "value": value, "other_value": other_value})
+        if found:
+            return found[:_MAX_DIFFERENCES]
     return []

@@ -46,6 +46,8 @@ _HELP = {
 
 
 class _Report(Collector):
+    """Presents one status to Prometheus's client library."""
+
     def __init__(self, status: dict[str, Any]) -> None:
         self._status = status
 
@@ -110,6 +112,7 @@ def _transfers(rows: list[dict[str, Any]]) -> Iterator[Metric]:
 
 
 def _by(label: str, name: str, text: str, values: dict[str, Any]) -> Metric:
+    """A metric with one label, and a sample for each of `values`."""
     family = _kind(name)(f"kvshm_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

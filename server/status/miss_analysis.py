@@ -24,6 +24,8 @@ _BACKLOG = 256  # messages, where a long one counts as several
 
 
 class MissAnalysis:
+    """Gives each missed token a reason, and each token the least pool size that would hit it."""
+
     def __init__(self, config: Config, cache: Cache) -> None:
         self.sizes = [int(multiple * config.pool_bytes) for multiple in MULTIPLES]
         self._missed_tokens = dict.fromkeys(REASONS, 0)
@@ -36,7 +38,7 @@ class MissAnalysis:
         self._backlog_weight = 0
 
     def hit_tokens(self) -> list[int]:
-        """For each size."""
+        """The tokens that LRU would have hit, for each of `sizes`."""
         self.catch_up()
         return list(itertools.accumulate(self._gained_tokens[:-1]))
 
@@ -55,11 +57,13 @@ class MissAnalysis:
             self._put_off(functools.partial(self._store, store), store)
 
     def cleared(self, namespaces: Sequence[bytes]) -> None:
+        """Note that these namespaces' earlier prompts now miss for a clear, not for eviction."""
         self.catch_up()
         marks = self._cleared_at | dict.fromkeys(namespaces, self._history.next_number)
         self._cleared_at = dict(heapq.nlargest(_MAX_CLEARED, marks.items(), lambda item: item[1]))
 
     def catch_up(self) -> None:
+        """Work through the messages that have been put off."""
         backlog, self._backlog, self._backlog_weight = self._backlog, [], 0
         for work in backlog:
             work()
@@ -86,9 +90,11 @@ class MissAnalysis:
             self._history.use(key_prefix, lookup.keys[: hit * KEY_BYTES], path, chunk_bytes)
 
     def _count(self, lookup: Lookup, path: Path[Run], hit: int, present: int) -> None:
+        """Count one lookup. Its first `present` chunks have entries, and `hit` of them were hit."""
         tokens, asked = lookup.namespace.chunk_tokens, len(lookup.keys) // KEY_BYTES
         cleared_at = known = 0
-        if path and (marks := self._cleared_at):
+        marks = self._cleared_at
+        if path and marks:
             cleared_at = max(marks.get(b"", 0), marks.get(path[0][0].key_prefix[:-1], 0))
         for run, end in path:
             if run.number >= cleared_at:
@@ -104,6 +110,7 @@ class MissAnalysis:
                     hit = end
 
     def _count_hits(self, run: Run, chunks: int, tokens: int) -> None:
+        """Credit each of a run's first chunks to the smallest pool that would still hold it."""
         used_bytes = self._history.bytes_since(run)
         while chunks:
             size = bisect.bisect_left(self.sizes, used_bytes + run.chunk_bytes)
@@ -125,7 +132,7 @@ def _full_bytes(namespace: Namespace) -> int:
 
 
 def _chunk_bytes(store: Store, path: Path[Run]) -> int:
-    """On average: a window or a recurrent state may be stored for only some of the chunks."""
+    """The mean size of a store's chunks, as a window or a state may be stored for only some."""
     first = min([path[-1][1] if path else 0, *(chunks[0] for chunks in store.chunks if chunks)])
     span = max(1, len(store.keys) // KEY_BYTES - first)
     sizes = (

@@ -33,6 +33,8 @@ class _Model:
 
 
 class Models(Listener):
+    """Listens to the index, and tallies the whole entries of each namespace."""
+
     def __init__(self) -> None:
         # Told of each namespace's label, and with None that it is forgotten.
         self.on_label: Callable[[bytes, str | None], None] = lambda namespace, label: None
@@ -42,7 +44,9 @@ class Models(Listener):
         self._total = _Model(OTHERS)
 
     def name(self, namespace: bytes, label: str, engine: str = "") -> None:
-        """Its first label stays, so that copies of a model under two names do not take turns."""
+        """Note who uses a namespace. Its first label stays, or a model with two names would
+        flicker.
+        """
         model = self._find(namespace)
         model.engine = engine
         (self._filled if model.chunks else self._empty).move_to_end(namespace)
@@ -60,7 +64,10 @@ class Models(Listener):
         return {model.engine for _, model in self._newest_filled()}
 
     def rows(self, engines: Collection[str]) -> list[dict[str, Any]]:
-        """Those in L1 or in use by one of `engines`, largest first, then sums of any rest."""
+        """A row for each namespace in L1 or in use by one of `engines`, largest first.
+
+        Past `MAX_ROWS`, those that were used longest ago are summed up in one more row.
+        """
         in_use = (item for item in reversed(self._empty.items()) if item[1].engine in engines)
         shown = [*self._newest_filled(), *itertools.islice(in_use, MAX_ROWS)][:MAX_ROWS]
         shown.sort(key=lambda item: (-item[1].used_bytes, item[1].label, item[0]))

@@ -12,6 +12,8 @@ _RUN_BYTES = 320  # of memory, beside its keys
 
 
 class PrefixHistory:
+    """Keeps prompts in their order of use, with sums that make a distance quick to add up."""
+
     def __init__(self) -> None:
         self.next_number = 0
         self.runs = Runs[Run](_RUN_BYTES)

@@ -37,6 +37,8 @@ BUCKETS_S = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 1
 
 @dataclass
 class Traffic:
+    """The transfers of one route in one direction, with a histogram of their times."""
+
     count: int = 0
     bytes: int = 0
     seconds: float = 0.0
@@ -55,6 +57,8 @@ class Traffic:
 
 
 class StatusReport(Feature):
+    """The feature that counts lookups and transfers, and puts the status's fields together."""
+
     def __init__(self, config: Config, cache: Cache, l1: L1, sessions: Sessions) -> None:
         self.engines, self.models, self.misses = Engines(), Models(), MissAnalysis(config, cache)
         cache.index.listeners.append(self.models)

@@ -62,7 +62,9 @@ class Namespace(Struct, frozen=True, array_like=True):
     groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
 
     def __post_init__(self) -> None:
-        for group in self.groups if any(group.replicas > 1 for group in self.groups) else ():
+        if all(group.replicas == 1 for group in self.groups):
+            return
+        for group in self.groups:
             repeated = [size for size in group.shard_block_bytes for _ in range(self.replicas)]
             if group.replicas != self.replicas or repeated != list(group.block_bytes):
                 raise ValueError("ranks that share a shard must have equal blocks in every group")
@@ -111,11 +113,11 @@ class Message(Struct, tag=True, array_like=True):
 
 
 class Hello(Message):
-    pass
+    """Ask for the server's epoch and settings. It is the one request that needs no secret."""
 
 
 class Register(Message):
-    """Without a route, the session only looks up."""
+    """Open a session. Without a route, the session only looks up."""
 
     label: Label
     engine: Label
@@ -128,6 +130,8 @@ class Register(Message):
 
 
 class Describe(Message):
+    """Replace what an engine has said of itself."""
+
     engine_report: EngineReport
 
 
@@ -143,10 +147,12 @@ class Unregister(Message):
 
 
 class Heartbeat(Message):
-    pass
+    """Ask whether the server still answers, and still knows this session."""
 
 
 class Lookup(Message):
+    """Ask how many leading chunks of a prompt are cached. It takes no lease."""
+
     namespace: Namespace
     keys: Keys
     repeated: bool = False  # asked before, so left out of the hit rate
@@ -154,7 +160,7 @@ class Lookup(Message):
 
 
 class Store(Message):
-    """The token range ends with the last key; `chunks` are those that each group offers."""
+    """Ask for space to write. The prefix ends with the last key, and each group offers `chunks`."""
 
     namespace: Namespace
     keys: Keys
@@ -183,7 +189,7 @@ class EndRetention(Message):
 
 
 class Retrieve(Message):
-    """`skip_blocks` leaves out the first blocks of what each group needs."""
+    """Ask for a lease on a prompt's cached prefix, less each group's first `skip_blocks`."""
 
     namespace: Namespace
     keys: Keys
@@ -200,6 +206,8 @@ class Copy(Message):
 
 
 class Commit(Message):
+    """End a store's lease, and publish what was written under it."""
+
     lease: Id
 
 

@@ -31,7 +31,8 @@ def encode_requests(
     together_bytes = 0
     for body, request_id in requests:
         request = msgspec.msgpack.encode((request_id, epoch, secret, session, body))
-        if (size_bytes := len(_PREFIX) + 1 + len(request)) > messages.MAX_MESSAGE_BYTES:
+        size_bytes = len(_PREFIX) + 1 + len(request)  # of a frame with this request alone
+        if size_bytes > messages.MAX_MESSAGE_BYTES:
             raise Error(
                 f"a {type(body).__name__} message of {size_bytes} bytes is over the limit of "
                 f"{messages.MAX_MESSAGE_BYTES}; use larger blocks or a larger --chunk-size"

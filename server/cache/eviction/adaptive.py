@@ -25,6 +25,8 @@ Queue = OrderedDict["_Batch", None]  # oldest first
 
 @dataclass(slots=True, eq=False)
 class _Batch:
+    """The entries that one message was the last to use. Each has the batch as its `place`."""
+
     entries: list[Entry]  # heads first; some may have left
     count: int  # of those that have not
     grade: int
@@ -34,6 +36,8 @@ class _Batch:
 
 
 class Adaptive(Policy):
+    """Joins the history of prompts, the model of their returns and the guard into one policy."""
+
     def __init__(self, index: Index) -> None:
         self.history = History(index)
         self.guard = LruGuard()
@@ -63,12 +67,14 @@ class Adaptive(Policy):
             else:  # its retention has ended
                 queue = self._queues[grade]
         self._requeue()
-        if distinct := list(dict.fromkeys(reversed(entries))):
+        distinct = list(dict.fromkeys(reversed(entries)))
+        if distinct:
             now = self.history.now
             self._gather(_Batch(distinct, len(distinct), grade, now, queue, last_common))
 
     def removed(self, entry: Entry) -> None:
-        if batch := entry.place:
+        batch = entry.place
+        if batch:
             entry.place = None
             self._shrink(batch, 1)
 
@@ -102,6 +108,7 @@ class Adaptive(Policy):
         return victim
 
     def _learn(self, prompt: Prompt, path: Path[Prompt]) -> None:
+        """Decide which earlier prompt a new one is the return of, if any, and tell the model."""
         pause = 0
         known_chunks = prompt.common_chunks = path[-1][1] if path else 0
         for earlier, shared_chunks in path:
@@ -116,6 +123,7 @@ class Adaptive(Policy):
         self._model.arrived(prompt.number, prompt.kind)
 
     def _keep_score(self, prompt: Prompt, gained_chunks: int) -> None:
+        """Tell the guard how many chunks more than LRU this prompt has hit."""
         if prompt.first_stage is Stage.STORE:
             return  # nobody has asked for a hit
         was_behind, size = self.guard.is_behind, prompt.chunk_bytes
@@ -124,6 +132,7 @@ class Adaptive(Policy):
             self._model.fade(0.25)  # what it has learned may have been true of other traffic
 
     def _least_worth(self) -> _Batch | None:
+        """The batch to evict from next. While the policy is behind LRU, that is the oldest."""
         queues = [queue for queue in self._queues if queue]
         ends = [next(iter(queue)) for queue in queues]
         if self.guard.is_behind or not queues:
@@ -156,7 +165,8 @@ class Adaptive(Policy):
     def _hand_on(self, batch: _Batch, heir: _Batch) -> None:
         """The rest of a batch is the head of another, and so stays for as long as that does."""
         if heir is batch:  # entries from L2, or keys that are no chain, have upset the order
-            return batch.entries.insert(0, batch.entries.pop())
+            batch.entries.insert(0, batch.entries.pop())
+            return
         rest = [entry for entry in batch.entries if entry.place is batch]
         for entry in rest:
             entry.place = heir
@@ -172,16 +182,20 @@ class Adaptive(Policy):
             self._evicting = None
 
     def _requeue(self) -> None:
+        """Put back the batches that were set aside, and those whose next message has not come."""
         now = self.history.now
         self._unsearched = iter(())
         while self._leased:
             batch = next(iter(self._leased))
             batch.used_at = now  # in use, so recently used
             self._move(batch, self._queues[batch.grade])
-        while self._under_way and (batch := next(iter(self._under_way))).used_at < now - _PATIENCE:
+        while self._under_way:
+            batch = next(iter(self._under_way))
+            if batch.used_at >= now - _PATIENCE:
+                break
             self._move(batch, self._queues[batch.grade])
 
 
 def _can_go(entry: Entry) -> bool:
-    """An entry without a batch has been removed, or is retained."""
+    """Whether an entry may be evicted. One without a batch has been removed, or is retained."""
     return bool(entry.place) and not entry.leases and not entry.first_child

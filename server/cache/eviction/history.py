@@ -35,6 +35,8 @@ class Arrival(NamedTuple):
 
 
 class History:
+    """Groups messages into prompts, and plays LRU beside the real policy on their keys alone."""
+
     def __init__(self, index: Index) -> None:
         self.now = 0  # in prompts
         self._index = index
@@ -46,7 +48,9 @@ class History:
     def record(
         self, use: Use, cached_chunks: int, cached_bytes: int
     ) -> tuple[Prompt, Arrival | None]:
-        """The request that a message is part of, and its arrival if this is the first."""
+        """Return the prompt that a message is part of, and its arrival if this is its first
+        message.
+        """
         path = self._runs.walk(use.key_prefix, use.keys)
         prompt, arrival = self._joined(use, path), None
         if not prompt:
@@ -64,7 +68,11 @@ class History:
         return prompt, arrival
 
     def _joined(self, use: Use, path: Path[Prompt]) -> Prompt | None:
-        """No message names its request, so this is a guess. A wrong one only blurs the lesson."""
+        """Find the earlier prompt that this message continues, if any.
+
+        No message names its request, so this is a guess. A wrong one only blurs what the policy
+        learns.
+        """
         if not path:
             return None
         prompt, end = path[-1]
@@ -105,12 +113,14 @@ class History:
             self._past_lru.pop(run, None)
 
     def _weigh(self, run: Prompt) -> None:
+        """Bring up to date how many bytes LRU would spend on a run."""
         chunks = run.lru_end - run.start
         size_bytes = chunks * run.chunk_bytes if chunks > 0 and run.keys else 0
         self._lru_bytes += size_bytes - run.lru_bytes
         run.lru_bytes = size_bytes
 
     def _trim(self) -> None:
+        """Evict what LRU would have evicted, and forget the oldest prompts to bound memory."""
         pool = self._index.arena  # LRU gets the bytes in use, so that a clear empties it too
         while (excess_bytes := self._lru_bytes - pool.used_bytes) > 0:
             oldest = next(iter(self._in_lru))

@@ -1,10 +1,15 @@
+"""The default policy, which evicts the entry that was used longest ago."""
+
 from collections.abc import Iterator
 
 from kvshm.server.cache.index import Entry, Policy, Use
 
 
 class Lru(Policy):
-    """A ring through the entries themselves, since a dict of millions pauses as it grows."""
+    """Keeps the order as a circular list through the entries' own `older` and `newer`.
+
+    An ordered dict would be simpler, but one of millions stops the server whenever it grows.
+    """
 
     def __init__(self) -> None:
         self._end = Entry(b"", b"", 0)  # between the newest and the oldest

@@ -30,6 +30,8 @@ class _Retention:
 
 
 class Retaining(Policy):
+    """Wraps the configured policy, and keeps the retained entries away from it."""
+
     def __init__(self, policy: Policy, clock: Callable[[], float], on_change: OnChange) -> None:
         self._policy, self._clock, self._on_change = policy, clock, on_change
         # The policy has found no victim, and nothing has been used since. To ask it again for

@@ -34,13 +34,15 @@ _PRIOR_PROMPTS = 100
 
 
 def kind_of(turn: int, new_chunks: int, pause: int) -> int:
-    """`pause` is the time since the turn before, or 0."""
+    """Number a prompt's traits. `pause` is the time since its conversation's last turn, or 0."""
     turns, growths, pauses = _TRAITS
     kind = min(turn, turns - 1) * growths + min(new_chunks.bit_length(), growths - 1)
     return kind * pauses + min(pause.bit_length(), pauses - 1)
 
 
 class ReturnModel:
+    """Counts how long prompts of each kind take to return, and now and then grades them anew."""
+
     def __init__(self) -> None:
         self.grade_of = [GRADES // 2] * _KINDS
         self._worth = [[0.0] * _BUCKETS] * GRADES
@@ -67,6 +69,7 @@ class ReturnModel:
             self._returned[kind, _bucket(age)] += 1
 
     def fade(self, share_kept: float) -> None:
+        """Give less weight to all that has been learned so far."""
         self._reached *= share_kept
         self._returned *= share_kept
 
@@ -98,14 +101,17 @@ def _bucket(age: int) -> int:
 
 
 def _by_grade(counts: Floats, grades: NDArray[np.int64]) -> Floats:
-    """Not a matrix product, which would set BLAS's threads spinning."""
+    """Sum the kinds' rows for each grade. A matrix product would set BLAS's threads spinning."""
     sums = np.zeros((GRADES, _BUCKETS))
     np.add.at(sums, grades, counts)
     return sums
 
 
 def _factors(returns: Floats, expected: Floats) -> Floats:
-    """By kind. Each trait is fitted in turn to what the others leave unexplained."""
+    """How much likelier than usual each kind is to return.
+
+    Each trait is fitted in turn to what the others leave unexplained.
+    """
     returns, expected = returns.reshape(_TRAITS), expected.reshape(_TRAITS)
     factors = np.ones(_TRAITS)
     for others in (1, 2), (0, 2), (0, 1):
@@ -115,7 +121,7 @@ def _factors(returns: Floats, expected: Floats) -> Floats:
 
 
 def _hit_density(chance: Floats) -> Floats:
-    """Both are by grade and bucket."""
+    """From the chance of a return, compute the worth of keeping. Both are by grade and bucket."""
     waiting = np.cumprod(1 - chance, 1) / (1 - chance)  # the share that reaches each bucket
     returns = _until_horizons(waiting * chance)
     time_kept = _until_horizons(waiting * (1 - chance / 2) * _WIDTHS)

@@ -52,11 +52,6 @@ class Transfers:
         """Whether the server seems well. This never waits."""
         return self._link.peek() is not None
 
-    def is_overdue(self, transfer: Transfer) -> bool:
-        return transfer.abandoned
-
-    abandon = staticmethod(Transfer.abandon)
-
     def close(self) -> None:
         """Finish what is queued, which takes no time if the server is gone, and leave.
 

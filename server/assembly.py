@@ -14,7 +14,7 @@ from kvshm.server.optional.announced_stores import AnnouncedStores
 from kvshm.server.optional.clearing import Clearing
 from kvshm.server.optional.removals import Removals
 from kvshm.server.optional.retentions import Retentions
-from kvshm.server.runtime import Runtime
+from kvshm.server.runtime import ServerRuntime
 from kvshm.server.service import Service
 from kvshm.server.sessions import Sessions
 from kvshm.server.status.report import StatusReport
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def assemble(
-    config: Config, key: KeySegment, l1: L1, runtime: Runtime, keeper: Keeper | None = None
+    config: Config, key: KeySegment, l1: L1, runtime: ServerRuntime, keeper: Keeper | None = None
 ) -> Service:
     """Return a service that is ready for requests. Features are called in the order given here."""
     cache = Cache(policy_named(config.eviction_policy))

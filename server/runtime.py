@@ -10,7 +10,7 @@ from kvshm.transport.routes import ROUTES
 from kvshm.transport.routes.route import Route
 
 
-class Runtime(NamedTuple):
+class ServerRuntime(NamedTuple):
     """`post` hands work to the loop's thread, and `open_lane` starts a thread for copies."""
 
     post: Post

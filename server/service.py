@@ -27,7 +27,7 @@ from msgspec.structs import replace
 from kvshm.server.cache.cache import Cache
 from kvshm.server.feature import Feature, Handler
 from kvshm.server.l1 import L1
-from kvshm.server.runtime import Runtime
+from kvshm.server.runtime import ServerRuntime
 from kvshm.server.sessions import LeaseState, OpenLease, ServerSession, Sessions
 from kvshm.server.store_queue import StoreQueue
 from kvshm.server.tasks import Respond, Steps, Task, advance, in_steps
@@ -49,7 +49,7 @@ class Service:
         cache: Cache,
         sessions: Sessions,
         l1: L1,
-        runtime: Runtime,
+        runtime: ServerRuntime,
         chunk_tokens: int,
         l2_deadline_s: float,
     ) -> None:

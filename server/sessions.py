@@ -22,7 +22,7 @@ from typing import Protocol
 
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.l1 import L1
-from kvshm.server.runtime import Runtime
+from kvshm.server.runtime import ServerRuntime
 from kvshm.server.tasks import Pause, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, KeySegment
@@ -79,7 +79,11 @@ class ServerSession:
     """One client's connection: who it is, its leases, and the server's end of its route."""
 
     def __init__(
-        self, number: int, register: m.Register, runtime: Runtime, recorder: LeaseRecords | None
+        self,
+        number: int,
+        register: m.Register,
+        runtime: ServerRuntime,
+        recorder: LeaseRecords | None,
     ) -> None:
         self.number, self.state = number, SessionState.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
@@ -177,7 +181,7 @@ class Sessions:
         gid: int | None,
         cache: Cache,
         l1: L1,
-        runtime: Runtime,
+        runtime: ServerRuntime,
     ) -> None:
         self._key, self._gid, self._cache, self._l1 = key, gid, cache, l1
         self._runtime, self._clock = runtime, runtime.clock

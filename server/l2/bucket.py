@@ -163,7 +163,7 @@ class Bucket:
 
 
 def _variable(name: str) -> str:
-    """Read a setting, stripped: secrets often have a line end, on which obstore panics."""
+    """Read a setting, and strip it: obstore panics on the line end that a secret may have."""
     value = os.getenv(name, "").strip()
     if not value.isprintable():
         raise Error(f"{name} has a line break or a control character in it; set it again")
@@ -179,7 +179,7 @@ def _is_url(text: str) -> bool:
 
 
 class _Download(io.RawIOBase):
-    """A file over downloaded bytes. Unlike BytesIO, it copies only as it is read, without the GIL."""
+    """A file over downloaded bytes. Unlike BytesIO, it copies as it is read, without the GIL."""
 
     def __init__(self, content: Any) -> None:
         self._rest = np.frombuffer(content, np.uint8)

@@ -15,7 +15,7 @@ from kvshm.server.l1 import L1, gib
 from kvshm.server.net.http import HttpServer
 from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
-from kvshm.server.runtime import Runtime
+from kvshm.server.runtime import ServerRuntime
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy import host_copy
@@ -48,7 +48,7 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         stack.callback(key_module.unlink_epoch, key.epoch)
         signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
-        service = assemble(config, key, l1, Runtime(loop.post), keeper)
+        service = assemble(config, key, l1, ServerRuntime(loop.post), keeper)
         stack.callback(service.close)
         if config.http_address:
             stack.enter_context(

@@ -2,7 +2,7 @@
 
 import threading
 
-from kvshm.transport.client.connection import Phase
+from kvshm.transport.client.transfer import Phase
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol import wire
 from kvshm.transport.routes.route import Direct

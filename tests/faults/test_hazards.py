@@ -11,7 +11,6 @@ import pytest
 import zmq
 
 import kvshm
-from kvshm.connector.transfers import Transfers
 from kvshm.server.service import Service
 from kvshm.server.status.report import StatusReport
 from kvshm.transport.client import connection
@@ -118,14 +117,13 @@ def test_a_hung_copy_is_overdue_and_holds_up_no_later_load(server, transport, mo
     panel = stand_in.panel(server.pid if transport == "cuda_ipc" else None)
     with Engine(server.url, Route(transport, on_gpu=True), width=64) as own:
         own.store(1)
-        transfers = own.client._registration.transfers
         panel.hold_copies = 1
         try:
             load = own.client.retrieve(tokens(1), BLOCKS)
             wait_until(lambda: panel.queued_copies)
             miss = own.client.retrieve(tokens(2), BLOCKS)
-            assert miss.result(WAIT_S) == 0 and not transfers.is_overdue(load)
-            wait_until(lambda: transfers.is_overdue(load))
+            assert miss.result(WAIT_S) == 0 and not load.abandoned
+            wait_until(lambda: load.abandoned)
             assert not load.done(), "its DMA may still land"
         finally:
             panel.hold_copies = 0
@@ -177,7 +175,7 @@ def test_a_store_given_up_while_it_waits_for_compute_evicts_nothing(server):
         own.kv.buffer.compute(np.zeros_like(own.kv.read()), 0.3)
         store = own.client.store(tokens(9), BLOCKS)
         time.sleep(0.1)
-        Transfers.abandon(store)
+        store.abandon()
         assert own.client.store([], []).result(WAIT_S) == 0  # which comes after it
         assert store.cancelled()
         assert own.stats()["evicted_chunks_total"] == 0

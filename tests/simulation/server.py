@@ -6,7 +6,7 @@ import numpy as np
 
 from kvshm.server.assembly import assemble
 from kvshm.server.config import Config
-from kvshm.server.runtime import Runtime
+from kvshm.server.runtime import ServerRuntime
 from kvshm.shm_layout.arena import EXTENT
 from kvshm.shm_layout.key import SERVER
 from kvshm.transport.protocol import messages as m
@@ -27,11 +27,11 @@ class Server:
             pool=self.pool, capacity_bytes=host.l1_bytes, pinner=pinner, start_pinning=None
         )
         config = Config(1, chunk_size=host.chunk_tokens, eviction_policy=host.eviction_policy)
-        runtime = Runtime(lambda work: work(), lambda: host.now, host.open_server_lane, host.routes)
+        runtime = ServerRuntime(
+            lambda work: work(), lambda: host.now, host.open_server_lane, host.routes
+        )
         self.service = assemble(config, self, l1, runtime)
         self.service.grow()
-        self.service.stats = report = self.service._features[0]
-        self.service.models = report.models
 
     @property
     def answers(self):

@@ -27,8 +27,7 @@ from typing import Any, NamedTuple
 from kvshm.shm_layout.errors import Error, bare
 from kvshm.transport.client.channel import A, absence, expect, silence
 from kvshm.transport.client.future import LockFreeFuture
-from kvshm.transport.client.transfer import Headless, Transfer
-from kvshm.transport.client.transfer import Phase as Phase
+from kvshm.transport.client.transfer import Headless, Phase, Transfer
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.address import Address

@@ -55,7 +55,7 @@ class Link:
 
     def connect(self) -> None:
         """Attach now or raise, and stay attached from then on."""
-        self._start().result()
+        self._start().unwrap()
 
     def connect_in_background(self, wait_s: float) -> None:
         """Keep trying until closed. Wait only so long for the first attempt, which may fail."""
@@ -95,7 +95,7 @@ class Link:
         self.reach(reached.resolve)
         if not self.runtime.wait(reached.finished, _REACH_S):
             reached.resolve(self._current())
-        return reached.result()
+        return reached.unwrap()
 
     def close(self) -> None:
         """Leave the server. If this is interrupted, a second call finishes the job."""

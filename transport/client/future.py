@@ -58,6 +58,16 @@ class LockFreeFuture(Future[T]):
         if self.start():
             self._settle(bare(outcome) if isinstance(outcome, Error) else outcome)
 
+    def unwrap(self) -> T:
+        """Like `result`, but it raises a copy of the error.
+
+        The error itself would gain a traceback that leads back to this future. That cycle would
+        keep the callers' frames, and any pool that they map, until the next garbage collection.
+        """
+        if error := self.exception():
+            raise bare(error)
+        return self.result()
+
     # The interface of a future
 
     def cancel(self) -> bool:
@@ -167,7 +177,7 @@ def run_aside(name: str, work: Callable[[], T]) -> T:
             future.resolve(bare(error))
 
     start_thread(name, run)
-    return future.result()
+    return future.unwrap()
 
 
 class _StandardFields:

@@ -171,7 +171,7 @@ class Session:
         """Ask, and wait for the answer."""
         future = self.ask(body, expected, timeout_s, borrow)
         self._runtime.wait(future.finished, None)
-        return future.result(0)
+        return future.unwrap()
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Borrow]:

@@ -11,7 +11,7 @@ from kvshm.transport.client.connection import (
     SLOWEST_CHUNKS_PER_S,
     STALL_S,
     Connection,
-    State,
+    ConnectionState,
 )
 from kvshm.transport.client.transfer import Transfer
 from kvshm.transport.copy.plan import Direction
@@ -176,9 +176,9 @@ def test_a_transfer_is_overdue_by_its_size(chunks):
     rig.pass_time(
         DEADLINE_S + chunks * (MIB / SLOWEST_BYTES_PER_S + 1 / SLOWEST_CHUNKS_PER_S) - 0.01
     )
-    assert rig.state is State.UP
+    assert rig.state is ConnectionState.UP
     rig.pass_time(0.02)
-    assert "overdue" in str(load.exception(0)) and rig.state is State.DOWN
+    assert "overdue" in str(load.exception(0)) and rig.state is ConnectionState.DOWN
 
 
 @pytest.mark.parametrize("ending", ["farewell", "death"])
@@ -193,11 +193,11 @@ def test_blocks_that_the_server_may_write_are_kept_until_it_cannot(ending):
     if ending == "death":
         rig.on_death()
     rig.pass_time(DMA_GRACE_S - 0.25)
-    assert not load.done() and rig.state is State.DRAINING
+    assert not load.done() and rig.state is ConnectionState.DRAINING
     if ending == "farewell":
         rig.answer(0, m.Done())
     rig.pass_time(0.25)
-    assert load.done() and rig.state is State.DOWN
+    assert load.done() and rig.state is ConnectionState.DOWN
 
 
 def test_silence_stalls_it_so_that_nothing_more_is_put_at_risk_and_then_ends_it():
@@ -206,9 +206,9 @@ def test_silence_stalls_it_so_that_nothing_more_is_put_at_risk_and_then_ends_it(
     rig.pass_time(0)
     rig.pass_time(STALL_S)
     rig.load()
-    assert (rig.state, rig.sent()) == (State.STALLED, [m.Heartbeat] * 2)
+    assert (rig.state, rig.sent()) == (ConnectionState.STALLED, [m.Heartbeat] * 2)
     rig.answer(0, m.Done())
-    assert (rig.state, rig.sent()) == (State.UP, [m.Copy])
+    assert (rig.state, rig.sent()) == (ConnectionState.UP, [m.Copy])
     rig.pass_time(0)
     rig.pass_time(SILENCE_S)
     assert "gave no answer for 3 s" in str(rig.ended)
@@ -221,4 +221,4 @@ def test_a_refused_transfer_ends_it_only_if_the_server_has_dismissed_the_session
     rig.sent()
     rig.answer(0, m.Refusal(reason))
     assert str(load.exception(0)) == reason
-    assert rig.state is (State.DRAINING if reason == m.NO_SESSION else State.UP)
+    assert rig.state is (ConnectionState.DRAINING if reason == m.NO_SESSION else ConnectionState.UP)

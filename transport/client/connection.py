@@ -49,7 +49,12 @@ _ABANDONED_S = 0.5  # that a ring is given to finish an abandoned transfer
 _FAREWELL_INTERVAL_S = 0.5
 _UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids; other requests count on from here
 
-State = enum.Enum("State", "UP STALLED DRAINING DOWN")
+
+class ConnectionState(enum.Enum):
+    UP = enum.auto()
+    STALLED = enum.auto()  # the server is silent, so no further transfer is started
+    DRAINING = enum.auto()  # it has ended, but something may still touch its memory
+    DOWN = enum.auto()
 
 
 class Borrow:
@@ -83,7 +88,7 @@ class Connection:
     ) -> None:
         self._address, self._epoch, self._welcome = address, epoch, welcome
         self._timeout_s, self._slack_s = timeout_s, slack_s
-        self.state = State.UP
+        self.state = ConnectionState.UP
         self.ended: Error | None = None
         self._copier = CopyingSide.CLIENT
 
@@ -150,11 +155,11 @@ class Connection:
 
     def end(self, reason: Error) -> None:
         if not self.ended:
-            self.ended, self.state = bare(reason), State.DRAINING
+            self.ended, self.state = bare(reason), ConnectionState.DRAINING
 
     def leave(self, reason: Error) -> None:
         """End, and give a server that is answering some time to let go of this client's memory."""
-        if self.state is State.UP:
+        if self.state is ConnectionState.UP:
             self._patient_until = self._now + SILENCE_S
         self.end(reason)
 
@@ -195,8 +200,8 @@ class Connection:
         if reply.epoch != self._epoch:
             return self.end(self.server_gone())
         self._silent_since = math.inf
-        if self.state is State.STALLED:
-            self.state = State.UP
+        if self.state is ConnectionState.STALLED:
+            self.state = ConnectionState.UP
             for direction in Direction:
                 self._fill_window(direction)
         answer, asker = reply.body, self._pending.pop(reply.id, None)
@@ -265,7 +270,7 @@ class Connection:
             while self._queued[direction]:
                 self._queued[direction].popleft().refuse(self.ended)
         if not (any(self.in_flight.values()) or self._borrows or self.awaits_farewell):
-            self.state = State.DOWN
+            self.state = ConnectionState.DOWN
         elif self._released_at == math.inf and self._now >= self._next_farewell_at:
             self._next_farewell_at = self._now + _FAREWELL_INTERVAL_S
             self._to_send.append((m.Unregister(), _FAREWELL))
@@ -275,7 +280,7 @@ class Connection:
     def _fill_window(self, direction: Direction) -> None:
         """Ask the server for as many of the queued transfers as may hold space at once."""
         queued = self._queued[direction]
-        while queued and self.state is State.UP and self._has_room_for(queued[0]):
+        while queued and self.state is ConnectionState.UP and self._has_room_for(queued[0]):
             transfer = queued.popleft()
             if transfer.start():
                 transfer.phase = Phase.ASKED
@@ -418,7 +423,7 @@ class Connection:
         if silent_s >= SILENCE_S:
             self.end(silence(self._address, SILENCE_S))
         elif silent_s >= STALL_S and not self.ended:
-            self.state = State.STALLED
+            self.state = ConnectionState.STALLED
         is_in_use = self._was_used or self._pending or self._borrows or any(self.in_flight.values())
         is_unanswered = self._silent_since != math.inf
         if is_in_use or is_unanswered or self._now >= self._last_heartbeat_at + interval_s:

@@ -24,7 +24,7 @@ from kvshm.shm_layout.errors import Error, bare
 from kvshm.shm_layout.key import KeySegment
 from kvshm.shm_layout.pool import Pool
 from kvshm.transport.client.channel import A, Channel, expect, greet, silence
-from kvshm.transport.client.connection import SILENCE_S, Borrow, Connection, State
+from kvshm.transport.client.connection import SILENCE_S, Borrow, Connection, ConnectionState
 from kvshm.transport.client.future import LockFreeFuture, run_aside
 from kvshm.transport.client.runtime import REAL, Runtime
 from kvshm.transport.client.transfer import Transfer
@@ -121,7 +121,7 @@ class Session:
     @property
     def is_up(self) -> bool:
         """Whether it goes on and the server is answering."""
-        return self._connection.state is State.UP
+        return self._connection.state is ConnectionState.UP
 
     def check(self) -> None:
         if self.ended:
@@ -240,7 +240,7 @@ class Session:
                 self._pump()
             if connection.ended:
                 self._drain()
-            if connection.state is not State.DOWN:
+            if connection.state is not ConnectionState.DOWN:
                 return True
         self._close()
         return False
@@ -297,7 +297,7 @@ class Session:
         self.over.set()
         self._empty_inbox()
         connection.drain()
-        if connection.state is State.DRAINING and not connection.awaits_farewell:
+        if connection.state is ConnectionState.DRAINING and not connection.awaits_farewell:
             self._left.set()  # what remains may take any time, such as a view that is still open
         if self._pump():
             self._driver.wake()

@@ -79,8 +79,6 @@ class RunningJobs:
         for job in self._running.values():
             job.transfer.abandon()
 
-    void_all = abandon_all
-
     def abandon_unfinished(self) -> None:
         for job in self._running.values():
             if not job.transfer.done():

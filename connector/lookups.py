@@ -35,9 +35,6 @@ class PendingAnswer:
     changes: m.Changes | None = None
 
 
-Answer = PendingAnswer
-
-
 class Lookups:
     """Only the scheduler's thread may use it. It owns its link, and closes it."""
 

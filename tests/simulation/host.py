@@ -75,26 +75,7 @@ class Host:
             for module in errors, tasks, lane:
                 module.log.addHandler(handler)
                 stack.callback(module.log.removeHandler, handler)
-            self._patch_connector(stack)
             yield self
-
-    def _patch_connector(self, stack):
-        """Until the vLLM connector takes its runtime by argument."""
-        import sys
-        import time
-        from types import SimpleNamespace
-        from unittest import mock
-
-        from kvshm.connector.engine import Endpoint
-        from kvshm.connector.vllm import connector, settings  # noqa: F401
-
-        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep)
-        for name, module in sys.modules.copy().items():
-            if name.startswith("kvshm.connector.") and getattr(module, "time", None) is time:
-                stack.enter_context(mock.patch.object(module, "time", clock))
-        stack.enter_context(
-            mock.patch.object(settings, "Endpoint", lambda *a: Endpoint(*a[:5], self.runtime))
-        )
 
     def start(self):
         self.server, self.stalled_since = Server(self, next(self._numbers)), None

@@ -20,74 +20,24 @@ enum {
     SHARES_PER_OFFER = 4,
 };
 
-/* `next` is where the reading will go on. It is only a hint, and may point anywhere. */
-typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines, uintptr_t next);
+typedef void (*copy_lines_fn)(char *to, const char *from, size_t lines);
 static copy_lines_fn stream_lines; /* NULL where the processor has no streaming stores */
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-__attribute__((target("avx2"))) static inline void stream_line(char *to, const char *from) {
-    __m256i low = _mm256_loadu_si256((const __m256i *)from);
-    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
-    _mm256_stream_si256((__m256i *)to, low);
-    _mm256_stream_si256((__m256i *)to + 1, high);
+__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t lines) {
+    for (size_t i = 0; i < lines * (LINE_BYTES / sizeof(__m256i)); i++)
+        _mm256_stream_si256((__m256i *)to + i, _mm256_loadu_si256((const __m256i *)from + i));
 }
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t lines,
-                                                        uintptr_t next) {
-    (void)next;
-    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES) stream_line(to, from);
-}
-
-/* For AMD: ask for the lines well ahead, and on into the next piece, which no prefetcher could
- * guess. Lines that are asked for so also push less of the engine's data out of the cache. */
-__attribute__((target("avx2"))) static void stream_ahead(char *to, const char *from, size_t lines,
-                                                         uintptr_t next) {
-    enum { AHEAD_LINES = 96 };
-    for (; lines > AHEAD_LINES; lines--, to += LINE_BYTES, from += LINE_BYTES) {
-        _mm_prefetch(from + AHEAD_LINES * LINE_BYTES, _MM_HINT_NTA);
-        stream_line(to, from);
-    }
-    for (; lines; lines--, to += LINE_BYTES, from += LINE_BYTES, next += LINE_BYTES) {
-        _mm_prefetch((const char *)next, _MM_HINT_NTA);
-        stream_line(to, from);
-    }
-}
-
-/* Intel's prefetchers stop at each page's edge, so four pages are read side by side. Loading
- * all before storing any keeps loads from waiting on stores at the same offset in another page. */
-__attribute__((target("avx512f"))) static void stream_pages(char *to, const char *from,
-                                                            size_t lines, uintptr_t next) {
-    enum { PAGES = 4, PAGE_BYTES = 4096, ROW_LINES = 2, AHEAD_BYTES = 256 };
-    enum { ROUND_BYTES = PAGES * PAGE_BYTES, ROUND_LINES = ROUND_BYTES / LINE_BYTES };
-    for (; lines >= ROUND_LINES; lines -= ROUND_LINES, to += ROUND_BYTES, from += ROUND_BYTES) {
-        for (size_t row = 0; row < PAGE_BYTES; row += ROW_LINES * LINE_BYTES) {
-            __m512i held[PAGES * ROW_LINES];
-#define AT(i) (row + (i) / ROW_LINES * PAGE_BYTES + (i) % ROW_LINES * LINE_BYTES)
-#pragma GCC unroll 8
-            for (int i = 0; i < PAGES * ROW_LINES; i++) {
-                _mm_prefetch(from + AT(i) + AHEAD_BYTES, _MM_HINT_T0);
-                held[i] = _mm512_loadu_si512(from + AT(i));
-            }
-#pragma GCC unroll 8
-            for (int i = 0; i < PAGES * ROW_LINES; i++)
-                _mm512_stream_si512((__m512i *)(to + AT(i)), held[i]);
-        }
-    }
-    stream_avx2(to, from, lines, next);
-}
-
-static void stream_sse2(char *to, const char *from, size_t lines, uintptr_t next) {
-    (void)next;
+static void stream_sse2(char *to, const char *from, size_t lines) {
     for (size_t i = 0; i < lines * (LINE_BYTES / sizeof(__m128i)); i++)
         _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
 }
 
 static copy_lines_fn choose_stream(void) {
-    if (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return stream_pages;
-    if (!__builtin_cpu_supports("avx2")) return stream_sse2;
-    return __builtin_cpu_is("amd") ? stream_ahead : stream_avx2;
+    return __builtin_cpu_supports("avx2") ? stream_avx2 : stream_sse2;
 }
 
 /* Streaming stores are weakly ordered: without this, a commit could overtake them. */
@@ -97,13 +47,13 @@ static copy_lines_fn choose_stream(void) { return NULL; }
 static void fence(void) {}
 #endif
 
-static void copy_piece(char *to, const char *from, size_t size, uintptr_t next) {
+static void copy_piece(char *to, const char *from, size_t size) {
     if (stream_lines && size >= MIN_STREAM_BYTES) {
         size_t head = -(uintptr_t)to % LINE_BYTES;
         size_t lines = (size - head) / LINE_BYTES;
         size_t done = head + lines * LINE_BYTES;
         if (head) memcpy(to, from, head);
-        stream_lines(to + head, from + head, lines, next);
+        stream_lines(to + head, from + head, lines);
         to += done, from += done, size -= done;
     }
     if (size) memcpy(to, from, size);
@@ -133,7 +83,6 @@ struct job {
     int64_t total_bytes;
     int helpers;     /* at work on it */
     int ended;
-    int core;        /* the one that it was submitted on */
     int64_t count;
     int64_t plan[]; /* destinations, sources, sizes */
 };
@@ -168,10 +117,8 @@ static void work(struct job *job) {
             }
             int64_t end = piece_end < share_end ? piece_end : share_end;
             int64_t from = sources[piece] + (at - piece_start);
-            int goes_on = end < share_end && piece + 1 < job->count; /* else for another thread */
             copy_piece((char *)(intptr_t)destinations[piece] + (at - piece_start),
-                       (const char *)(intptr_t)from, (size_t)(end - at),
-                       (uintptr_t)(goes_on ? sources[piece + 1] : from));
+                       (const char *)(intptr_t)from, (size_t)(end - at));
             at = end;
         }
         if (++shares % SHARES_PER_OFFER == 0) offer_core();
@@ -191,15 +138,6 @@ static void unlist(struct job *job) {
     if (*link) *link = job->next;
 }
 
-/* A thread that is woken may be put on its waker's core, and left there for milliseconds. */
-static void leave_core(int core) {
-    cpu_set_t allowed, others;
-    if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    others = allowed;
-    CPU_CLR(core, &others);
-    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
 static void *help(void *unused) {
     pthread_mutex_lock(&crew.lock);
     for (;;) {
@@ -207,7 +145,6 @@ static void *help(void *unused) {
         struct job *job = crew.jobs;
         job->helpers++;
         pthread_mutex_unlock(&crew.lock);
-        leave_core(job->core);
         work(job);
         pthread_mutex_lock(&crew.lock);
         unlist(job);
@@ -264,7 +201,7 @@ static PyObject *submit(PyObject *module, PyObject *arguments) {
     Py_ssize_t length = columns[0].len, count = length / sizeof(int64_t);
     int valid = columns[1].len == length && columns[2].len == length && length % 8 == 0;
     struct job *job = valid ? malloc(sizeof *job + 3 * length) : NULL;
-    if (job) *job = (struct job){.count = count, .core = sched_getcpu()};
+    if (job) *job = (struct job){.count = count};
     for (int i = 0; i < 3; i++) {
         if (job && count) memcpy(job->plan + i * count, columns[i].buf, length);
         PyBuffer_Release(columns + i);

@@ -19,7 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from kvshm.connector.vllm.compat import patches, probes, releases
 from kvshm.connector.vllm.guard import BadSetting, answering, explain, guarded
 from kvshm.connector.vllm.model.layout import preferred_layout
-from kvshm.connector.vllm.plugin import LMCACHE_NAME
+from kvshm.connector.vllm.names import LMCACHE_NAME
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.scheduler.uncached import UncachedScheduler

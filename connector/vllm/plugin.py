@@ -1,19 +1,6 @@
 """The `vllm.general_plugins` entry point. vLLM calls it in each of its processes."""
 
-import importlib.util
-import os
-
-from kvshm.connector.parsing import parse_flag
-
-NAME = "KVShmConnector"
-LMCACHE_NAME = "LMCacheMPConnector"
-REPLACE_VARIABLE = "KVSHM_REPLACE_LMCACHE"
-
-
-def replaces_lmcache() -> bool:
-    if value := os.environ.get(REPLACE_VARIABLE, "").strip():
-        return parse_flag(value, REPLACE_VARIABLE)
-    return importlib.util.find_spec("lmcache") is None
+from kvshm.connector.vllm.names import LMCACHE_NAME, NAME, replaces_lmcache
 
 
 def register() -> None:

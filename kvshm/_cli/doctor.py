@@ -175,7 +175,7 @@ def _round_trip(address: Address, route: m.Route, device: "Device | None" = None
 
 def _vllm() -> Iterator[Finding]:
     """From package metadata, since importing vLLM takes many seconds."""
-    from kvshm.connector.vllm import plugin
+    from kvshm.connector.vllm import names
     from kvshm.connector.vllm.compat import releases
 
     try:
@@ -196,10 +196,10 @@ def _vllm() -> Iterator[Finding]:
         return
     yield Finding("ok", "vLLM", version)
     try:
-        if plugin.replaces_lmcache():
-            yield Finding("ok", plugin.LMCACHE_NAME, "kvshm answers to this name")
+        if names.replaces_lmcache():
+            yield Finding("ok", names.LMCACHE_NAME, "kvshm answers to this name")
         else:
-            remedy = f"set {plugin.REPLACE_VARIABLE}=1 for vLLM, or ask for {plugin.NAME}"
-            yield Finding("info", plugin.LMCACHE_NAME, f"LMCache holds this name; {remedy}")
+            remedy = f"set {names.REPLACE_VARIABLE}=1 for vLLM, or ask for {names.NAME}"
+            yield Finding("info", names.LMCACHE_NAME, f"LMCache holds this name; {remedy}")
     except Error as error:
-        yield Finding("FAIL", plugin.LMCACHE_NAME, str(error))
+        yield Finding("FAIL", names.LMCACHE_NAME, str(error))

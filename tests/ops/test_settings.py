@@ -3,7 +3,7 @@
 import pytest
 
 from kvshm import Error
-from kvshm.connector.vllm import plugin
+from kvshm.connector.vllm import names
 from kvshm.connector.vllm.compat.releases import check_version
 from kvshm.connector.vllm.settings import RequestOptions, Settings
 from kvshm.transport.protocol.address import Address
@@ -182,10 +182,10 @@ def test_lmcaches_name_is_taken_when_it_is_absent_or_the_variable_says_so(
         monkeypatch.syspath_prepend(tmp_path)
     for value, expected in ("", not installed), ("1", True), (" True", True), ("0", False):
         monkeypatch.setenv("KVSHM_REPLACE_LMCACHE", value)
-        assert plugin.replaces_lmcache() is expected
+        assert names.replaces_lmcache() is expected
     monkeypatch.setenv("KVSHM_REPLACE_LMCACHE", "please")
     with pytest.raises(Error, match="KVSHM_REPLACE_LMCACHE is 'please'"):
-        plugin.replaces_lmcache()
+        names.replaces_lmcache()
 
 
 def test_only_the_supported_vllm_releases_pass():

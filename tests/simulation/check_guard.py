@@ -16,7 +16,8 @@ import vllm
 from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.renderers.base import BaseRenderer
 
-from kvshm.connector.vllm import connector, optional, plugin, stats
+from kvshm.connector.vllm import connector, optional, stats
+from kvshm.connector.vllm import names as connector_names
 from kvshm.connector.vllm.compat import patches
 from kvshm.connector.vllm.guard import BadSetting
 from kvshm.connector.vllm.scheduler import (
@@ -200,17 +201,17 @@ def test_the_media_ids_of_an_engine_without_kvshm_are_left_alone(monkeypatch):
         members = {"connectors": [{"kv_connector": "NixlConnector"}, {"kv_connector": name}]}
         return selecting("MultiConnector", kv_connector_extra_config=members)
 
-    lmcache = selecting(plugin.LMCACHE_NAME), multi(plugin.LMCACHE_NAME)
+    lmcache = selecting(connector_names.LMCACHE_NAME), multi(connector_names.LMCACHE_NAME)
     never = (
         None,
-        selecting(plugin.LMCACHE_NAME, kv_connector_module_path="lmcache.connector"),
-        selecting("NixlConnector", engine_id=plugin.NAME),
+        selecting(connector_names.LMCACHE_NAME, kv_connector_module_path="lmcache.connector"),
+        selecting("NixlConnector", engine_id=connector_names.NAME),
     )
     for replaces in False, True:
-        monkeypatch.setenv(plugin.REPLACE_VARIABLE, str(replaces))
+        monkeypatch.setenv(connector_names.REPLACE_VARIABLE, str(replaces))
         assert [marks(each) for each in lmcache] == [replaces] * 2
         assert not any(map(marks, never))
-        assert marks(multi(plugin.NAME))
+        assert marks(multi(connector_names.NAME))
 
 
 def test_a_renderer_that_has_changed_fails_no_request(faults):

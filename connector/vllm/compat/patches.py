@@ -16,7 +16,7 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvshm.connector.vllm import plugin
+from kvshm.connector.vllm import names
 from kvshm.connector.vllm.compat import releases
 from kvshm.connector.vllm.guard import answering
 
@@ -85,18 +85,18 @@ def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
     if renderer.config.ec_transfer_config:  # remote encoders must see the same ids
         return None
     return {
-        modality: [None if name is None else name + _PROCESS_MARK for name in names]
-        for modality, names in ids.items()
+        modality: [None if name is None else name + _PROCESS_MARK for name in given]
+        for modality, given in ids.items()
     }
 
 
 def _selects_kvshm(transfer: Mapping[str, Any]) -> bool:
     """Whether a `kv_transfer_config` names kvshm, alone or within a MultiConnector."""
     name = transfer.get("kv_connector")
-    if name == plugin.LMCACHE_NAME:  # vLLM tries a module's path before any registered name
-        return not transfer.get("kv_connector_module_path") and plugin.replaces_lmcache()
+    if name == names.LMCACHE_NAME:  # vLLM tries a module's path before any registered name
+        return not transfer.get("kv_connector_module_path") and names.replaces_lmcache()
     members = (transfer.get("kv_connector_extra_config") or {}).get("connectors", ())
-    return name == plugin.NAME or (name == "MultiConnector" and any(map(_selects_kvshm, members)))
+    return name == names.NAME or (name == "MultiConnector" and any(map(_selects_kvshm, members)))
 
 
 # The scheduler

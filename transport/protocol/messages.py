@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
-RELEASE = "0.2.0"
-VERSION = 4  # of the protocol
+RELEASE = "0.3.0"
+VERSION = 5  # of the protocol
 KEY_BYTES = 16
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_TOGETHER = 32  # requests in one frame

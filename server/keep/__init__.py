@@ -1,4 +1,6 @@
-"""`--keep-l1`: a pool that outlives its server. docs/memory-layout.md has the files and the rules.
+"""`--keep-l1`: a pool that outlives its server.
+
+docs/contributing/memory-layout.md has the files and the rules.
 
 The index is in the server's own memory, so all that a later server must know is also written to
 files of records beside the pool.

@@ -1,4 +1,4 @@
-"""The control messages and their limits. docs/protocol.md tells how they are used."""
+"""The control messages and their limits. docs/contributing/protocol.md tells how they are used."""
 
 from typing import Annotated, Any, Literal
 

@@ -81,5 +81,6 @@ def _decode(decoder: "msgspec.msgpack.Decoder[T]", data: memoryview | msgspec.Ra
         return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Error(
-            f"a message is malformed or past a limit ({error}); docs/protocol.md has the limits"
+            f"a message is malformed or past a limit ({error}); "
+            "docs/contributing/protocol.md has the limits"
         ) from None

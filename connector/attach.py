@@ -105,7 +105,9 @@ def attach(
             session.end(Error(_FAILED))  # or the server would keep a client for each attempt
             raise
         why = "; ".join(failures) or ("the fastest route" if len(routes) > 1 else "as set")
-        level = logging.WARNING if failures and route.copier is CopyingSide.BOTH else logging.INFO
+        level = (
+            logging.WARNING if failures and route.copying_side is CopyingSide.BOTH else logging.INFO
+        )
         log.log(level, "kvshm: connected to %s on %s (%s)", address.url, route.name, why)
         if host_copy.FALLBACK_NOTICE and not tensors.memory.on_gpu:
             log.warning("kvshm: %s", host_copy.FALLBACK_NOTICE)
@@ -122,7 +124,7 @@ def take_route(
     timeout_s: float | None = None,
 ) -> None:
     """Complete the registration with the route and the memory, and have the session send it."""
-    runs_dma = memory.on_gpu and route.copier is not CopyingSide.SERVER
+    runs_dma = memory.on_gpu and route.copying_side is not CopyingSide.SERVER
     register = replace(
         register, route=route.name, block_bytes=memory.block_bytes, runs_dma=runs_dma
     )

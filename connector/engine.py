@@ -71,7 +71,9 @@ def open_transfers(
     """
     routes = attach.routes_for(transport, tensors, endpoint.runtime.routes)
     routes = [
-        route for route in routes if server_may_write or route.copier is not CopyingSide.SERVER
+        route
+        for route in routes
+        if server_may_write or route.copying_side is not CopyingSide.SERVER
     ]
     if not routes:
         raise Error(

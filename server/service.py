@@ -170,7 +170,7 @@ class Service:
         grant = yield from self._grant(session, copy.request, copy.whole)
         if not grant.lease:
             yield grant
-        elif session.route.copier is CopyingSide.SERVER:
+        elif session.route.copying_side is CopyingSide.SERVER:
             yield from self._copy_alone(session, copy, grant)
         else:
             yield from self._copy_with_client(session, grant)

@@ -27,7 +27,7 @@ from kvshm.server.tasks import Pause, Resume, Steps, Task, advance
 from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import SERVER, KeySegment
 from kvshm.transport.copy.plan import Direction, Wait
-from kvshm.transport.lane import Job, Lane
+from kvshm.transport.lane import Errand, Lane
 from kvshm.transport.protocol import messages as m
 from kvshm.transport.protocol.leasing import DMA_GRACE_S, WINDOW
 from kvshm.transport.routes.route import RouteEnd, ServerResources
@@ -97,7 +97,7 @@ class ServerSession:
         self.echo: Wait | None = None  # the server's part in the test copy
         self.on_close = contextlib.ExitStack()
         self.farewells: list[Resume] = []  # `Unregister` requests that wait for the drain
-        self.jobs = 0  # on its lanes
+        self.errands = 0  # on its lanes
         self._post = runtime.post
         # A ring's client never touches L1, and the server's part of its copies dies with it.
         self._recorder = recorder if self.route and self.route.may_map_l1 else None
@@ -130,7 +130,7 @@ class ServerSession:
         self.check_may_queue()
 
     def check_may_queue(self) -> None:
-        if self.jobs >= MAX_WAITING:
+        if self.errands >= MAX_WAITING:
             raise Error(f"this client has {MAX_WAITING} copies waiting, the limit; let some finish")
 
     def add_lease(self, number: int, opened: OpenLease) -> None:
@@ -157,17 +157,17 @@ class ServerSession:
             yield functools.partial(setattr, opened, "after_copy")
         return self.leases.get(number)
 
-    def on_lane(self, direction: Direction, job: Job) -> Pause:
-        """Return a pause that runs a job on a lane, and resumes with its error or None."""
+    def on_lane(self, direction: Direction, errand: Errand) -> Pause:
+        """Return a pause that runs an errand on a lane, and resumes with its error or None."""
 
         def ended(resume: Resume, error: Error | None) -> None:
-            self.jobs -= 1
+            self.errands -= 1
             resume(error)
 
         def submit(resume: Resume) -> None:
-            self.jobs += 1
+            self.errands += 1
             then = functools.partial(ended, resume)
-            self.lanes[direction].submit(job, lambda error: self._post(lambda: then(error)))
+            self.lanes[direction].submit(errand, lambda error: self._post(lambda: then(error)))
 
         return submit
 
@@ -220,7 +220,7 @@ class Sessions:
         session = self._all[number] = ServerSession(number, register, self._runtime, self.recorder)
         if session.lanes:
             opening = functools.partial(self._open_route, session, register)
-            error = yield session.on_lane(Direction.LOAD, _job(opening))
+            error = yield session.on_lane(Direction.LOAD, _errand(opening))
             if error:
                 self.dismiss(session)
                 raise Error(*error.args)
@@ -276,9 +276,9 @@ class Sessions:
 
     def _drain(self, session: ServerSession) -> Task:
         if session.lanes:
-            # A lane ends its jobs in order, so each of these waits for the copies before it.
-            yield session.on_lane(Direction.STORE, _job(lambda: None))
-            error = yield session.on_lane(Direction.LOAD, _job(session.on_close.close))
+            # A lane ends its errands in order, so each of these waits for the copies before it.
+            yield session.on_lane(Direction.STORE, _errand(lambda: None))
+            error = yield session.on_lane(Direction.LOAD, _errand(session.on_close.close))
             if error:
                 log.warning("closing the route of %r failed: %s", session.label, error)
         session.state = SessionState.CLOSED
@@ -301,6 +301,6 @@ class Sessions:
             self._all.pop(session.number, None)
 
 
-def _job(work: Wait) -> Job:
-    """A lane's job that has nothing to begin early, and does all of its work in its turn."""
+def _errand(work: Wait) -> Errand:
+    """A lane's errand that has nothing to begin early, and does all of its work in its turn."""
     return lambda: work

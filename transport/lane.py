@@ -1,8 +1,8 @@
 """Lanes, and the one way in which kvshm starts a thread.
 
-A lane is a thread with a queue of jobs. A job has two halves: calling it begins the work, and gives
-a `Wait` that returns when the work has ended. The lane begins every queued job before it waits for
-the oldest, so a copier already has its next plan while one runs. Jobs end in order.
+A lane is a thread with a queue of errands. An errand has two halves: calling it begins the work,
+and gives a `Wait` that returns when the work has ended. The lane begins every queued errand before
+it waits for the oldest, so a copier already has its next plan while one runs. Errands end in order.
 """
 
 import _thread
@@ -19,7 +19,7 @@ from kvshm.transport.latch import Latch
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[], Wait]  # begins the work
+Errand = Callable[[], Wait]  # begins the work
 Then = Callable[[Error | None], object]  # is called once, with the work's error if it had one
 
 
@@ -27,26 +27,28 @@ class Lane:
     """Any thread may submit to it, and none blocks in doing so."""
 
     def __init__(self, name: str) -> None:
-        self._jobs = queue.SimpleQueue[tuple[Job, Then] | None]()  # None closes the lane
+        self._errands = queue.SimpleQueue[tuple[Errand, Then] | None]()  # None closes the lane
         self._stopped = Latch()
         self.is_open = True
-        weakref.finalize(self, self._jobs.put, None).atexit = False  # so no failure leaks a thread
-        self._thread = start_thread(name, _run, self._jobs, self._stopped)
+        weakref.finalize(
+            self, self._errands.put, None
+        ).atexit = False  # so no failure leaks a thread
+        self._thread = start_thread(name, _run, self._errands, self._stopped)
 
-    def submit(self, job: Job, then: Then) -> None:
-        self._jobs.put((job, then))
+    def submit(self, errand: Errand, then: Then) -> None:
+        self._errands.put((errand, then))
 
     def flush(self, then: Then) -> None:
-        """Call `then` on the lane, after all the jobs so far."""
+        """Call `then` on the lane, after all the errands so far."""
         self.submit(_begin_nothing, then)
 
     def close(self) -> None:
-        """Let the thread end after the jobs so far. Dropping a lane does the same."""
+        """Let the thread end after the errands so far. Dropping a lane does the same."""
         self.is_open = False
-        self._jobs.put(None)
+        self._errands.put(None)
 
     def join(self, timeout_s: float) -> None:
-        """Wait for a closed lane's last job, unless the caller is one of its jobs."""
+        """Wait for a closed lane's last errand, unless the caller is one of its errands."""
         if threading.get_ident() != self._thread.ident:
             self._stopped.wait(timeout_s)
 
@@ -79,10 +81,10 @@ def start_thread(name: str, target: Callable[..., None], *arguments: object) -> 
     return thread
 
 
-def begin(job: Job) -> Wait | Error:
-    """Run a job's first half. A failure is returned, so that `end` reports it in its turn."""
+def begin(errand: Errand) -> Wait | Error:
+    """Run an errand's first half. A failure is returned, so that `end` reports it in its turn."""
     try:
-        return job()
+        return errand()
     except Exception as error:
         return bare(error)
 
@@ -101,15 +103,15 @@ def _begin_nothing() -> Wait:
     return lambda: None
 
 
-def _run(jobs: queue.SimpleQueue[tuple[Job, Then] | None], stopped: Latch) -> None:
+def _run(errands: queue.SimpleQueue[tuple[Errand, Then] | None], stopped: Latch) -> None:
     begun: collections.deque[tuple[Wait | Error, Then]] = collections.deque()
     is_open = True
     while is_open or begun:
-        if begun and jobs.empty():
+        if begun and errands.empty():
             _report(*begun.popleft())
-        elif item := jobs.get():
+        elif item := errands.get():
             begun.append((begin(item[0]), item[1]))
-            del item  # or an idle lane would keep what its last job refers to
+            del item  # or an idle lane would keep what its last errand refers to
         else:
             is_open = False
     stopped.set()
@@ -118,5 +120,5 @@ def _run(jobs: queue.SimpleQueue[tuple[Job, Then] | None], stopped: Latch) -> No
 def _report(begun: Wait | Error, then: Then) -> None:
     try:
         then(end(begun))
-    except BaseException:  # even SystemExit must not cost the later jobs their thread
-        log.exception("kvshm: the end of a job raised")
+    except BaseException:  # even SystemExit must not cost the later errands their thread
+        log.exception("kvshm: the end of an errand raised")

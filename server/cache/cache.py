@@ -158,7 +158,7 @@ class Cache:
         if self.index.arena.free_bytes < size_bytes:
             return None
         entry = self.index.add(key, size_bytes, len(group.shard_block_bytes), parent)
-        entry.writing_ranks = entry.missing_ranks
+        entry.writing_shards = entry.missing_shards
         self.index.lease(entry)
         self.index.use([entry])
         self._admitted.add(entry)
@@ -169,7 +169,7 @@ class Cache:
         self._admitted.remove(entry)
         if not filled:
             self.index.drop(entry)
-        published = self.index.fill(entry, entry.missing_ranks)
+        published = self.index.fill(entry, entry.missing_shards)
         self.index.unlease(entry)
         return published
 
@@ -235,8 +235,8 @@ class Cache:
                     entry_key(prefixes[number], store.keys, chunk - 1) if has_parent else None
                 )
                 entry = yield from self._add(key, groups[number], parent_key, lease)
-            if entry and entry.missing_ranks & shard_bit and not entry.writing_ranks & shard_bit:
-                entry.writing_ranks |= shard_bit
+            if entry and entry.missing_shards & shard_bit and not entry.writing_shards & shard_bit:
+                entry.writing_shards |= shard_bit
                 self.index.lease(entry)
                 claimed[number][chunk] = entry
 
@@ -322,7 +322,7 @@ def resume_point(groups: Sequence[Group], limit: int, has: Callable[[int, int], 
 
 
 def is_whole(entry: Entry | None) -> bool:
-    return entry is not None and not entry.missing_ranks
+    return entry is not None and not entry.missing_shards
 
 
 def hit_chunks(namespace: Namespace, table: Table) -> int:

@@ -16,7 +16,7 @@ class Entry:
         "first_child",
         "key",
         "leases",
-        "missing_ranks",
+        "missing_shards",
         "newer",
         "next_sibling",
         "older",
@@ -26,15 +26,15 @@ class Entry:
         "record",
         "seal",
         "used_at",
-        "writing_ranks",
+        "writing_shards",
     )
 
-    def __init__(self, key: bytes, extents: bytes, ranks: int) -> None:
+    def __init__(self, key: bytes, extents: bytes, shards: int) -> None:
         self.key = key  # empty once removed
         self.extents = extents  # where its bytes are in the pool
         self.leases = 0
-        self.missing_ranks = (1 << ranks) - 1  # a bit for each shard that is not written yet
-        self.writing_ranks = 0  # a bit for each shard that someone is writing
+        self.missing_shards = (1 << shards) - 1  # a bit for each shard that is not written yet
+        self.writing_shards = 0  # a bit for each shard that someone is writing
         self.parent: Entry | None = None
         self.first_child: Entry | None = None
         self.next_sibling: Entry | None = None

@@ -112,29 +112,29 @@ class Index:
             victim = self.policy.victim()
             if not victim:
                 return False
-            if not victim.missing_ranks:
+            if not victim.missing_shards:
                 self.evicted_entries += 1
             self.drop(victim)
             yield
         return True
 
-    def add(self, key: bytes, size_bytes: int, ranks: int, parent: Entry | None) -> Entry:
+    def add(self, key: bytes, size_bytes: int, shards: int, parent: Entry | None) -> Entry:
         """Add an unfinished entry, for which the caller has made room."""
-        entry = Entry(key, self.arena.allocate(size_bytes), ranks)
+        entry = Entry(key, self.arena.allocate(size_bytes), shards)
         self.entries.add(entry)
         if parent:
             entry.hang_from(parent)
         return entry
 
-    def fill(self, entry: Entry, ranks: int) -> bool:
+    def fill(self, entry: Entry, shard_bits: int) -> bool:
         """Note that some shards are written, a bit for each. Return whether that published the
         entry.
         """
-        entry.writing_ranks &= ~ranks
+        entry.writing_shards &= ~shard_bits
         if not entry.key:
             return False
-        entry.missing_ranks &= ~ranks
-        if entry.missing_ranks:
+        entry.missing_shards &= ~shard_bits
+        if entry.missing_shards:
             return False
         self.whole_entries += 1
         for listener in self.listeners:
@@ -174,7 +174,7 @@ class Index:
             for listener in self.listeners:
                 listener.removed(entry)
             self.entries.remove(entry)
-            if not entry.missing_ranks:
+            if not entry.missing_shards:
                 self.whole_entries -= 1
             entry.key = b""
             entry.parent = entry.first_child = entry.next_sibling = entry.previous_sibling = None
@@ -205,4 +205,4 @@ class Index:
                 entry = entry.first_child
             leaf, entry = entry, entry.parent or top
             self.drop(leaf)
-            yield not leaf.missing_ranks
+            yield not leaf.missing_shards

@@ -163,7 +163,7 @@ class Writer:
             _Item(entry, Object(entry.key, namespace.chunk_tokens, group), entry in fresh)
             for entries in zip(*table, strict=True)
             for entry, group in zip(entries, namespace.groups, strict=True)
-            if entry and not entry.missing_ranks
+            if entry and not entry.missing_shards
         ]
         is_retry = self._health.is_failing("writing")
         work = functools.partial(self._write_prefix, prefix, items, is_retry)

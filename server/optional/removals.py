@@ -28,7 +28,7 @@ class Removals(Feature, Listener):
         return {Follow: self._on_follow}
 
     def removed(self, entry: Entry) -> None:
-        if not entry.missing_ranks:
+        if not entry.missing_shards:
             self._keys.append(entry.key)
             self._position += 1
 
@@ -43,7 +43,7 @@ class Removals(Feature, Listener):
             for namespace, keys in follow.doubted
             for prefix in key_prefixes(namespace)[follow.group : follow.group + 1]
             for entry in self._index.entries.row(prefix, keys)
-            if entry and not entry.missing_ranks
+            if entry and not entry.missing_shards
         ]
         count = 0 if follow.position is None else self._position - follow.position
         if not 0 <= count <= len(self._keys):

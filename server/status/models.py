@@ -94,7 +94,7 @@ class Models(Listener):
         self._count(model, entry, 1)
 
     def removed(self, entry: Entry) -> None:
-        if not entry.missing_ranks:
+        if not entry.missing_shards:
             namespace = namespace_of(entry.key)
             model = self._filled[namespace]
             self._count(model, entry, -1)

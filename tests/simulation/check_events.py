@@ -42,7 +42,7 @@ def step_once(engine):
 
 
 def held_by_server(engine, prompts):
-    held = {key[-16:] for key, e in engine.host.cache.index.entries.items() if not e.missing_ranks}
+    held = {key[-16:] for key, e in engine.host.cache.index.entries.items() if not e.missing_shards}
     found = set()
     for prompt in prompts:
         hashes = configs.make_request(engine.scheduler, "probe", prompt).block_hashes

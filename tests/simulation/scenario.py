@@ -333,5 +333,5 @@ class Scenario:
         index = self.host.cache.index
         assert not index.leased_entries, "a lease leaked"
         for key, entry in index.entries.items():
-            assert not entry.leases and not entry.writing_ranks, "a lease leaked"
+            assert not entry.leases and not entry.writing_shards, "a lease leaked"
             assert self._parent_of.get(key, key) in index.entries, "an entry has lost its parent"

@@ -294,7 +294,7 @@ class Overlapping(RuleBasedStateMachine):
         owned = [cell for e in leased | set(index.entries.values()) for cell in cells(e.extents)]
         assert len(set(owned)) == len(owned) == 24 - index.arena.free_bytes // UNIT
         assert index.leased_entries == len(leased)
-        assert index.whole_entries == sum(not e.missing_ranks for e in index.entries.values())
+        assert index.whole_entries == sum(not e.missing_shards for e in index.entries.values())
 
     def teardown(self):
         while self.reserving:

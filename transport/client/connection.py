@@ -90,7 +90,7 @@ class Connection:
         self._timeout_s, self._slack_s = timeout_s, slack_s
         self.state = ConnectionState.UP
         self.ended: Error | None = None
-        self._copier = CopyingSide.CLIENT
+        self._copying_side = CopyingSide.CLIENT
 
         # Work for the session.
         self._to_send: list[tuple[m.Body, int]] = []
@@ -117,8 +117,8 @@ class Connection:
 
     # What the client wants
 
-    def use_route(self, copier: CopyingSide) -> None:
-        self._copier = copier
+    def use_route(self, copying_side: CopyingSide) -> None:
+        self._copying_side = copying_side
 
     def start_heartbeats(self, interval_s: float) -> None:
         """One goes out at every tick while the connection is in use, and else at this interval."""
@@ -186,7 +186,7 @@ class Connection:
         """
         gathered, window = len(self._to_send), self._window[direction]
         # Each copy adds a commit and a new request, so half of the window is left to run meanwhile.
-        if self.ended or self._copier is not CopyingSide.CLIENT or gathered >= len(window):
+        if self.ended or self._copying_side is not CopyingSide.CLIENT or gathered >= len(window):
             return False
         following = next(iter(window))
         return following.phase is Phase.COPYING and gathered * following.size_bytes < _GATHER_BYTES
@@ -219,11 +219,13 @@ class Connection:
         lease, is_store = transfer.grant.lease, transfer.direction is Direction.STORE
         if is_store and not error:  # its blocks may have changed under the copy
             error = self.ended or (_abandoned() if transfer.abandoned else None)
-        if not error and not is_store and self._copier is CopyingSide.CLIENT:
+        if not error and not is_store and self._copying_side is CopyingSide.CLIENT:
             self._release_after_reading(lease)  # the bytes are in place, whatever the server says
             return self._finish(transfer, transfer.outcome)
         transfer.phase, transfer.outcome = Phase.CLOSING, error or transfer.outcome
-        if self._copier is not CopyingSide.BOTH:  # else the server's part may still be running
+        if (
+            self._copying_side is not CopyingSide.BOTH
+        ):  # else the server's part may still be running
             self._window[transfer.direction].pop(transfer, None)
         if is_store and not error:
             self._send(m.Commit(lease), transfer)
@@ -296,9 +298,9 @@ class Connection:
         return not window or leased_bytes <= _WINDOW_SHARE * self._welcome.pool_bytes
 
     def _first_request(self, transfer: Transfer) -> m.Body:
-        if self._copier is CopyingSide.CLIENT:
+        if self._copying_side is CopyingSide.CLIENT:
             return transfer.request
-        block_ids = transfer.block_ids if self._copier is CopyingSide.SERVER else ()
+        block_ids = transfer.block_ids if self._copying_side is CopyingSide.SERVER else ()
         return m.Copy(transfer.request, [ids.tobytes() for ids in block_ids], transfer.whole)
 
     def _on_transfer_answer(self, transfer: Transfer, answer: m.Answer) -> None:
@@ -323,7 +325,7 @@ class Connection:
             self._finish(transfer, transfer.outcome)
         elif isinstance(transfer.outcome, Error):
             self.on_copied(transfer, transfer.outcome)
-        elif self._copier is CopyingSide.SERVER:
+        elif self._copying_side is CopyingSide.SERVER:
             self.on_copied(transfer, None)
         else:
             transfer.phase = Phase.COPYING
@@ -358,7 +360,9 @@ class Connection:
 
     def _is_at_risk(self, transfer: Transfer) -> bool:
         """Whether a copy may yet touch its blocks, however long the server has been stopped."""
-        server_writes = self._copier is CopyingSide.SERVER and transfer.direction is Direction.LOAD
+        server_writes = (
+            self._copying_side is CopyingSide.SERVER and transfer.direction is Direction.LOAD
+        )
         return transfer.phase is Phase.COPYING or (server_writes and self._now < self._released_at)
 
     # Other requests
@@ -411,10 +415,10 @@ class Connection:
 
     def _hurry(self, abandoned: Transfer) -> None:
         """End an abandoned transfer as soon as its route allows."""
-        if self._copier is CopyingSide.BOTH:
+        if self._copying_side is CopyingSide.BOTH:
             # A ring cannot skip a transfer, so it either ends soon or takes the connection with it.
             abandoned.deadline = min(abandoned.deadline, self._now + _ABANDONED_S)
-        elif self._copier is CopyingSide.CLIENT and abandoned.phase is not Phase.COPYING:
+        elif self._copying_side is CopyingSide.CLIENT and abandoned.phase is not Phase.COPYING:
             # It waits only for answers, and they write nothing to its blocks.
             self._finish(abandoned, _abandoned())
 

@@ -103,7 +103,7 @@ class Session:
             lanes = {d: self._runtime.open_lane(d) for d in Direction} if end else {}
             with self._lock:
                 self.route, self.route_end, self._lanes = route, end, lanes
-                self._connection.use_route(route.copier)
+                self._connection.use_route(route.copying_side)
         finally:
             self._post(self._connection.end_borrow, borrow)
 

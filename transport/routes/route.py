@@ -65,7 +65,7 @@ class Route(NamedTuple):
     """
 
     name: m.Route
-    copier: CopyingSide
+    copying_side: CopyingSide
     open_client: Callable[
         [ClientResources, m.Register, PagedMemory, Device | None], RouteEnd | None
     ]

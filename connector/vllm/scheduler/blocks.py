@@ -8,11 +8,11 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.transport.protocol.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve, Store
 
-Offer = dict[int, list[int]]  # what one group can store: the block ids of each chunk
+Sources = dict[int, list[int]]  # what one group can store: the block ids of each chunk
 
 
 class Blocks:
-    """Works out keys and blocks for one namespace, and offers only blocks with the right stamp.
+    """Works out keys and blocks for one namespace, and takes only blocks with the right stamp.
 
     It keeps nothing of a request, since vLLM may change a request's hashes and tables at any step.
     """
@@ -89,51 +89,57 @@ class Blocks:
 
     def sources(
         self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
-    ) -> list[Offer]:
+    ) -> list[Sources]:
         """What each group can store: the blocks of `chunks`, or each recurrent state among them.
 
         A request may no longer have all that a hit needs at the last chunk's edge before this
         step. vLLM's own cache may.
         """
         edge = min(request.num_computed_tokens // self.chunk_tokens, chunks.stop)
-        offers = []
+        sources = []
         for number, group in enumerate(self._model.groups):
             if group.recurrent:
-                offer = self._handed_off(request, number, states, chunks.stop)
+                group_sources = self._handed_off(request, number, states, chunks.stop)
             else:
-                offer = self._in_table(number, tables[self._model.group_numbers[number]], chunks)
+                group_sources = self._in_table(
+                    number, tables[self._model.group_numbers[number]], chunks
+                )
             if group.reach_tokens:
-                offer = self._in_vllms_cache(request, number, range(chunks.start, edge)) | offer
-            offers.append(dict(sorted(offer.items())))
-        return offers
+                group_sources = (
+                    self._in_vllms_cache(request, number, range(chunks.start, edge)) | group_sources
+                )
+            sources.append(dict(sorted(group_sources.items())))
+        return sources
 
-    def in_vllms_cache(self, request: Any, chunks: range) -> list[Offer]:
+    def in_vllms_cache(self, request: Any, chunks: range) -> list[Sources]:
         return [self._in_vllms_cache(request, n, chunks) for n in range(len(self._model.groups))]
 
-    def store(self, request: Any, offers: list[Offer], end: int) -> tuple[Store, list[list[int]]]:
-        """The message for the offers before chunk `end`, and by group their blocks."""
-        chunks = [[chunk for chunk in offer if chunk < end] for offer in offers]
+    def store(
+        self, request: Any, sources: list[Sources], end: int
+    ) -> tuple[Store, list[list[int]]]:
+        """The message for the sources before chunk `end`, and by group their blocks."""
+        chunks = [[chunk for chunk in group_sources if chunk < end] for group_sources in sources]
         block_ids = [
-            [block for chunk in kept for block in offer[chunk]]
-            for offer, kept in zip(offers, chunks, strict=True)
+            [block for chunk in kept for block in group_sources[chunk]]
+            for group_sources, kept in zip(sources, chunks, strict=True)
         ]
         keys = self.keys(request, end)
         store = Store(self.namespace, keys, chunks, request.num_prompt_tokens, self.saves_decode)
         return store, block_ids
 
-    def useful_chunks(self, offers: list[Offer], chunks: range, future_chunks: int) -> int:
-        """How far the offers are worth storing: to where a hit can end, now or in a later step."""
+    def useful_chunks(self, sources: list[Sources], chunks: range, future_chunks: int) -> int:
+        """How far the sources are worth storing: to where a hit can end, now or in a later step."""
         end = max(chunks.stop, future_chunks)
-        while (gap := self._first_gap(offers, chunks, end)) is not None:
+        while (gap := self._first_gap(sources, chunks, end)) is not None:
             end = gap
         return min(end, chunks.stop)
 
-    def _first_gap(self, offers: list[Offer], chunks: range, end: int) -> int | None:
-        """One of `chunks` that a hit up to `end` would need, and that is not on offer."""
-        for group, offer in zip(self.namespace.groups, offers, strict=True):
+    def _first_gap(self, sources: list[Sources], chunks: range, end: int) -> int | None:
+        """One of `chunks` that a hit up to `end` would need, and that has no source."""
+        for group, group_sources in zip(self.namespace.groups, sources, strict=True):
             first = max(group.needed_chunks(end).start, chunks.start)
             for chunk in range(first, min(end, chunks.stop)):
-                if chunk not in offer:
+                if chunk not in group_sources:
                     return chunk
         return None
 
@@ -142,19 +148,19 @@ class Blocks:
         end = (chunk + 1) * self.chunk_tokens // self._model.groups[number].block_tokens
         return range(end - self.namespace.groups[number].entry_blocks, end)
 
-    def _in_table(self, number: int, table: list[int], chunks: range) -> Offer:
-        offer = {}
+    def _in_table(self, number: int, table: list[int], chunks: range) -> Sources:
+        group_sources = {}
         for chunk in chunks:
             positions = self._positions(number, chunk)
             block_ids = table[positions.start : positions.stop]
             has_left_window = self._pool.null_block.block_id in block_ids
             if not has_left_window and self._has_stamp(block_ids):
-                offer[chunk] = block_ids
-        return offer
+                group_sources[chunk] = block_ids
+        return group_sources
 
-    def _handed_off(self, request: Any, number: int, states: Any, end: int) -> Offer:
+    def _handed_off(self, request: Any, number: int, states: Any, end: int) -> Sources:
         """Recurrent states come from vLLM's hand-offs: its table for them is not positional."""
-        offer = {}
+        group_sources = {}
         for group_number, block_id, boundary_tokens in states:
             chunks, rest = divmod(boundary_tokens, self.chunk_tokens)
             is_ours = group_number == self._model.group_numbers[number]
@@ -163,13 +169,13 @@ class Blocks:
                 held = self._pool.blocks[block_id].block_hash
                 expected = request.block_hashes[chunks * self._hashes_per_chunk - 1]
                 if held is not None and get_block_hash(held) == expected:
-                    offer[chunks - 1] = [block_id]
-        return offer
+                    group_sources[chunks - 1] = [block_id]
+        return group_sources
 
-    def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Offer:
+    def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Sources:
         """Find by hash, in vLLM's own cache, what a hit needs at the end of `chunks`."""
         hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
-        group_numbers, offer = [self._model.group_numbers[number]], {}
+        group_numbers, group_sources = [self._model.group_numbers[number]], {}
         needed = self.namespace.groups[number].needed_chunks(chunks.stop)
         for chunk in range(max(needed.start, chunks.start), chunks.stop):
             ends = ((at + 1) * hashes_per_block - 1 for at in self._positions(number, chunk))
@@ -178,5 +184,5 @@ class Blocks:
             ]
             block_ids = [blocks[0].block_id for blocks in found if blocks]
             if all(found) and self._has_stamp(block_ids):
-                offer[chunk] = block_ids
-        return offer
+                group_sources[chunk] = block_ids
+        return group_sources

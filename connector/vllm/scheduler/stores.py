@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvshm.connector.vllm.compat import probes
-from kvshm.connector.vllm.scheduler.blocks import Offer
+from kvshm.connector.vllm.scheduler.blocks import Sources
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
 from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
@@ -68,9 +68,9 @@ class Stores:
         keys.computed_chunks = max(computed_chunks, keys.computed_chunks)
         fresh = range(keys.stored_chunks, computed_chunks)
         tables = self._manager.get_block_ids(request.request_id)
-        offers = blocks.sources(request, tables, handed_off, fresh)
-        end = blocks.useful_chunks(offers, fresh, state.storable_prompt_chunks(keys))
-        self._add_job(state, keys, offers, end)
+        sources = blocks.sources(request, tables, handed_off, fresh)
+        end = blocks.useful_chunks(sources, fresh, state.storable_prompt_chunks(keys))
+        self._add_job(state, keys, sources, end)
 
     def _store_finished(self) -> None:
         """Store from vLLM's own cache for the rewound requests that have ended."""
@@ -81,14 +81,14 @@ class Stores:
                     self._rewound.append(state)
             elif keys := self.keys_to_store(state):
                 chunks = range(keys.stored_chunks, state.storable_chunks(keys, 0))
-                offers = keys.blocks.in_vllms_cache(state.request, chunks)
-                self._add_job(state, keys, offers, keys.blocks.useful_chunks(offers, chunks, 0))
+                sources = keys.blocks.in_vllms_cache(state.request, chunks)
+                self._add_job(state, keys, sources, keys.blocks.useful_chunks(sources, chunks, 0))
 
     def _add_job(
-        self, state: RequestState, keys: RequestKeys, offers: list[Offer], end: int
+        self, state: RequestState, keys: RequestKeys, sources: list[Sources], end: int
     ) -> None:
         keys.stored_chunks = max(end, keys.stored_chunks)
-        store, block_ids = keys.blocks.store(state.request, offers, end)
+        store, block_ids = keys.blocks.store(state.request, sources, end)
         store.retentions = list(state.retentions)
         if any(block_ids) and self.has_same_adapter(state):
             self._jobs.add_store(

@@ -62,7 +62,7 @@ class Adaptive(Policy):
             if 0 < prompt.common_chunks <= cached_chunks:
                 last_common = use.table[0][prompt.common_chunks - 1]
         elif entries and not entries[0].place:
-            if entries[0].missing_ranks:  # it is to come from L2, so its hit will not be ours
+            if entries[0].missing_shards:  # it is to come from L2, so its hit will not be ours
                 self.guard.lead_bytes -= arena.total_bytes(entries[0].extents)
             else:  # its retention has ended
                 queue = self._queues[grade]

@@ -29,6 +29,8 @@ from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
 from kvshm.connector.vllm.worker.uncached import UncachedWorker
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.runtime import Runtime
+from kvshm.transport.protocol.leasing import CopyingSide
+from kvshm.transport.routes import ROUTES
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +110,8 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     @classmethod
     @answering(lambda: probes.kv_cache_access(exports=False))
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        may_export = _parse_settings(kv_transfer_config).transport in ("auto", "cuda_ipc")
+        transport = _parse_settings(kv_transfer_config).transport
+        may_export = transport == "auto" or _exports_memory(transport)
         return probes.kv_cache_access(exports=may_export and _is_supported())
 
     @classmethod
@@ -118,7 +121,8 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     @classmethod
     @answering(lambda: True)
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return _parse_settings(kv_transfer_config).transport != "cuda_ipc"  # sleep needs VMM memory
+        # Sleep needs a kind of GPU memory that cannot be exported.
+        return not _exports_memory(_parse_settings(kv_transfer_config).transport)
 
     @classmethod
     @answering()
@@ -296,6 +300,11 @@ def _stats_recorder() -> Any:
 
 def _is_supported() -> bool:
     return releases.may_cache(vllm.__version__)
+
+
+def _exports_memory(transport: str) -> bool:
+    """Whether the server itself reaches into the engine's KV tensors on the route of this name."""
+    return transport in ROUTES and ROUTES[transport].copying_side is CopyingSide.SERVER
 
 
 def _parse_settings(kv_transfer_config: Any) -> Settings:

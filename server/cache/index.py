@@ -1,7 +1,8 @@
 """The index: which entries L1 holds, where their bytes are, and what keeps them there. No I/O.
 
-An *entry* is one chunk of one cache group. It has a *shard* for each rank, and is *whole* once
-every shard has been written. Only whole entries can be hit.
+An *entry* is one chunk of one cache group. It has a *shard* for each rank, or for each set of
+ranks that hold the same KV, and is *whole* once every shard has been written.
+Only whole entries can be hit.
 
     add --> unfinished --fill--> whole           Either kind is `use`d any number of times.
                 |                  |

@@ -44,9 +44,9 @@ SLOWEST_BYTES_PER_S = 50e6
 SLOWEST_CHUNKS_PER_S = 10_000
 
 _WINDOW_SHARE = 1 / 8  # of the pool: space that is leased ahead cannot be evicted
-_GATHER_BYTES = 256 << 20  # divided by a copy's size: how many requests may wait for its end
+_GATHER_BYTES = 256 << 20  # gathered requests, times the next copy's bytes, stay below this
 _ABANDONED_S = 0.5  # that a ring is given to finish an abandoned transfer
-_FAREWELL_INTERVAL_S = 0.5
+_FAREWELL_INTERVAL_S = 0.5  # a farewell is an `Unregister` request, repeated until it is answered
 _UNANSWERED, _HEARTBEAT, _FAREWELL = range(3)  # request ids; other requests count on from here
 
 
@@ -97,7 +97,8 @@ class Connection:
         self.to_copy: collections.deque[Transfer] = collections.deque()
 
         # A transfer is queued, and then in flight until it resolves. Of those in flight, the window
-        # has the ones that will hold space when the server reads the next request, with their size.
+        # has those whose `Commit` or `Release` is not queued yet (on a ring, not answered yet),
+        # since they will hold space when the server reads the next request. It has their sizes.
         self._queued = {d: collections.deque[Transfer]() for d in Direction}
         self.in_flight: dict[Direction, list[Transfer]] = {d: [] for d in Direction}
         self._window: dict[Direction, dict[Transfer, int]] = {d: {} for d in Direction}

@@ -57,7 +57,7 @@ class ServerResources(NamedTuple):
 
 
 class Route(NamedTuple):
-    """All that the rest of kvshm knows of a route. Nothing else branches on its name.
+    """All that the rest of kvshm knows of a route. The others go by these fields, not its name.
 
     `open_client` registers a fresh session and runs the route's test copy. It returns the client's
     end, or None if only the server copies. `open_server` is there if the server copies at all. It

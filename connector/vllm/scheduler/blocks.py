@@ -92,8 +92,8 @@ class Blocks:
     ) -> list[Sources]:
         """What each group can store: the blocks of `chunks`, or each recurrent state among them.
 
-        A request may no longer have all that a hit needs at the last chunk's edge before this
-        step. vLLM's own cache may.
+        A request frees the blocks that leave its window, and the states that it has passed. Those
+        that a hit would need are looked up in vLLM's own cache.
         """
         edge = min(request.num_computed_tokens // self.chunk_tokens, chunks.stop)
         sources = []

@@ -6,6 +6,7 @@
 
 vLLM asks about a request only while it has no KV, so each question puts it back in WAITING: after
 a failed allocation, a failed load, a reset or a preemption. A request can finish in any phase.
+A *seat* is a place among the requests that vLLM runs at once.
 """
 
 import enum

@@ -78,6 +78,7 @@ class UncachedScheduler:
     def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
         """vLLM has allocated for a request: to load `external_tokens` into, or else to run it."""
         if external_tokens:  # vLLM now waits for a load, so one must be reported, if only as failed
+            # This does nothing if `Loads.plan` has added the job.
             self.jobs.add_load(request.request_id, None, [], external_tokens)
             self.parked.park(request)
         else:

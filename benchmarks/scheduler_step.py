@@ -40,8 +40,8 @@ class _Engine:
             max_tokens=2 * prompt_tokens, step_tokens=8192, settings={"kvshm.port": port}
         )
         layers = {"layers.0": configs.Layer(block_tokens=16)}
-        (cache_config,) = configs.plan_caches(config, [layers], spare_blocks=20_000)
-        self.scheduler = configs.make_scheduler(config, [cache_config])
+        (cache_config,) = planned = configs.plan_caches(config, [layers], spare_blocks=20_000)
+        self.scheduler = configs.make_scheduler(config, planned)
         self._worker = engine.make_worker(config, cache_config)
         self._worker.register_kv_caches(configs.allocate(config, cache_config))
         self._make_request, self._report = configs.make_request, engine.report

@@ -67,13 +67,13 @@ def test_a_hit_restores_its_blocks_exactly_and_touches_no_other_byte(
         settings={"kvshm.port": server.port, "kvshm.transport": transport},
     )
     layers = {f"layers.{number}": layer for number, layer in enumerate(CASES[case][0])}
-    (cache_config,) = configs.plan_caches(config, [layers], spare_blocks=20)
+    (cache_config,) = cache_configs = configs.plan_caches(config, [layers], spare_blocks=20)
     kernel_block_tokens = 4 if case == "kernel blocks" else None
     live, before, expected = (
         configs.allocate(config, cache_config, kernel_block_tokens) for _ in range(3)
     )
     groups = [list(group.layer_names) for group in cache_config.kv_cache_groups]
-    scheduler = configs.make_scheduler(config, [cache_config])
+    scheduler = configs.make_scheduler(config, cache_configs)
     if case == "shared layers":
         _share(live, cache_config.kv_cache_groups[0], "layers.2", "layers.0")
     worker = KVShmConnector(config, KVConnectorRole.WORKER, cache_config)
@@ -105,10 +105,7 @@ def test_a_hit_restores_its_blocks_exactly_and_touches_no_other_byte(
 
 def _share(tensors, group, name, target):
     tensors[name] = tensors[target]
-    if configs.RELEASE < 35:
-        group.layer_names.append(name)
-    else:
-        group.kv_cache_specs[name] = group.kv_cache_specs[target]
+    configs.adapter.share_layer(group, name, target)
 
 
 def _memory(tensors):

@@ -4,31 +4,24 @@ import atexit
 import copy
 import functools
 import json
-import os
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+from tests.simulation.adapters import RELEASE, adapter, specs  # isort: skip # noqa: F401
 
 import torch
-import vllm
 import vllm.config as c
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker import utils as worker_utils
 
-RELEASE = vllm.__version_tuple__[1]  # 32 for 0.32
 OURS = {
     "kv_connector": "KVShmConnector",
     "kv_connector_module_path": "tests.simulation.connector",
@@ -64,15 +57,14 @@ def _base_config():
     atexit.register(shutil.rmtree, folder)
     (folder / "config.json").write_text(json.dumps(_LLAMA))
     (folder / "pytorch_model.bin").write_bytes(b"never read")
-    # On 0.35 it demands Triton, and on all it turns async scheduling off.
+    # From 0.35 it demands Triton, and on all it turns async scheduling off.
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
     config = c.VllmConfig(
         model_config=c.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True),
         device_config=c.DeviceConfig("cpu"),
         kv_transfer_config=c.KVTransferConfig(**OURS),
     )
-    if RELEASE < 35:
-        managers.register_all_kvcache_specs(config)
+    adapter.register_specs(config)
     kv_cache_utils.init_none_hash(sha256)
     return config
 
@@ -105,8 +97,7 @@ def speculating(config, method):
         draft = copy.copy(drafter(method, config.model_config.max_model_len))
         draft.draft_parallel_config = config.parallel_config
     config = changed(config, speculative_config=draft)
-    if RELEASE >= 34:
-        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+    adapter.resolve_lookahead(config)
     return config
 
 
@@ -151,11 +142,10 @@ def make_config(
             "connectors": [other | {"kv_connector": name} if name else ours for name in members]
         },
     }
-    return changed(
+    config = changed(
         _base_config(),
         model_config={"max_model_len": max_tokens},
-        cache_config={"enable_prefix_caching": prefix_caching}
-        | ({"kv_cache_layout": layout} if RELEASE >= 29 else {}),
+        cache_config={"enable_prefix_caching": prefix_caching},
         scheduler_config={
             "max_num_batched_tokens": step_tokens,
             "max_num_scheduled_tokens": step_tokens,
@@ -173,106 +163,66 @@ def make_config(
         },
         kv_transfer_config=multi or ours,
     )
+    adapter.choose_layout(config, layout)
+    return config
 
 
 def _describe(layer, config):
     common = {"block_size": layer.block_tokens, "page_size_padded": layer.padded_bytes}
     if layer.kind == "recurrent":
         state = common | {"shapes": ((2 * layer.head_size,),), "dtypes": (layer.dtype,)}
-        if RELEASE < 35:
-            return specs.MambaSpec(**state, mamba_cache_mode=config.cache_config.mamba_cache_mode)
-        caching = config.cache_config.enable_prefix_caching
-        spec = specs.MambaSpec(**state)
-        return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+        return adapter.recurrent_layer(config, state)
     page = common | {"num_kv_heads": layer.heads, "head_size": layer.head_size}
     page["dtype"] = layer.dtype
-    if layer.kind == "mla" and RELEASE >= 31:
-        page["max_tp_shards"] = 1
+    if layer.kind == "mla":
+        return adapter.mla_layer(page)
     name, window = {
         "sliding": ("SlidingWindow", {"sliding_window": layer.window}),
         "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": layer.window}),
         "replayed": ("SlidingWindow", {"sliding_window": layer.window, "bounded_replay": True}),
         "ring": ("CircularBuffer", {}),
     }.get(layer.kind, ("FullAttention", {}))
-    if RELEASE < 35:
-        name = "MLAAttention" if layer.kind == "mla" else name
-        return getattr(specs, f"{name}Spec")(**page, **window)
-    spec = (specs.MLAAttentionSpec if layer.kind == "mla" else specs.AttentionSpec)(**page)
-    return getattr(managers, f"{name}Manager").layer_config(spec, **window)
+    return adapter.attention_layer(name, page, window)
+
+
+class CacheConfigs(list):
+    """Each rank's cache configuration."""
+
+    def __init__(self, for_scheduler, by_rank):
+        super().__init__(by_rank)
+        self.for_scheduler = for_scheduler
 
 
 def plan_caches(config, layers_by_rank, spare_blocks):
-    """Each rank's cache configuration, with room for one longest request and `spare_blocks`."""
-    if RELEASE < 35:
-        kinds = {layer.kind for layers in layers_by_rank for layer in layers.values()}
-        is_aligned = "recurrent" in kinds and config.cache_config.enable_prefix_caching
-        config.cache_config.mamba_cache_mode = "align" if is_aligned else "none"
+    """The cache configurations, with room for one longest request and `spare_blocks`."""
+    every_layer = [layer for layers in layers_by_rank for layer in layers.values()]
+    adapter.choose_state_mode(config, any(layer.kind == "recurrent" for layer in every_layer))
     described = [
         {name: _describe(layer, config) for name, layer in layers.items()}
         for layers in layers_by_rank
     ]
     cache = config.cache_config
-    cache.block_size = min(x.block_tokens for layers in layers_by_rank for x in layers.values())
+    cache.block_size = min(layer.block_tokens for layer in every_layer)
 
     def plan(blocks):
         cache.num_gpu_blocks = cache.num_gpu_blocks_override = blocks
-        memory = [1 << 40] * len(described)
-        if RELEASE < 33:
-            return kv_cache_utils.get_kv_cache_configs(config, described, memory)
-        from vllm.v1.core import kv_cache_planning as planning
-
-        groups = planning.get_global_kv_cache_groups(config, described)
-        return planning.get_kv_cache_configs(config, described, memory, groups)
+        return CacheConfigs(*adapter.plan(config, described, [1 << 40] * len(described)))
 
     return plan(1 + longest_request_blocks(config, plan(1 << 20)[0]) + spare_blocks)
 
 
 def longest_request_blocks(config, cache_config):
     groups = cache_config.kv_cache_groups
-    if RELEASE >= 35:
-        return sum(group.max_allocated_blocks_per_request(config) for group in groups)
-    kinds = [group.kv_cache_spec for group in groups]
-    return sum(-(-kind.max_memory_usage_bytes(config) // kind.page_size_bytes) for kind in kinds)
+    return sum(adapter.longest_request_blocks(config, group) for group in groups)
 
 
 def allocate(config, cache_config, kernel_block_tokens=None):
-    if RELEASE < 29:
-        return _allocate_by_layer(cache_config, kernel_block_tokens)
-    layout = config.cache_config.get_resolved_kv_cache_layout()
-    kernel = kernel_block_tokens and [kernel_block_tokens] * len(cache_config.kv_cache_groups)
-    return worker_utils.allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel)
-
-
-def _allocate_by_layer(cache_config, kernel_block_tokens):
-    """Before 0.29 the runner did this itself, in each backend's shape. This is FlashAttention's."""
-    tensors, used_bytes = {}, 0
-    groups, blocks = cache_config.kv_cache_groups, cache_config.num_blocks
-    most_bytes = sum(
-        len(group.layer_names) * group.kv_cache_spec.page_size_bytes for group in groups
-    )
-    memory = torch.zeros(blocks * most_bytes, dtype=torch.int8)
-    for group in groups:
-        for name in group.layer_names:
-            spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
-            page = memory[used_bytes:][: blocks * spec.page_size_bytes].view(blocks, -1)
-            used_bytes += page.numel()
-            if isinstance(spec, specs.MambaSpec):
-                tensors[name] = page[:, None, None]
-            else:
-                tokens = kernel_block_tokens or spec.block_size
-                shape = blocks * spec.block_size // tokens, spec.num_kv_heads, tokens, -1
-                tensors[name] = page.view(spec.dtype).view(shape)
-    return tensors
+    return adapter.allocate(config, cache_config, kernel_block_tokens)
 
 
 def make_scheduler(config, cache_configs):
-    cache_config = kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs)
-    sizes = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
-    if RELEASE >= 32:
-        cache_config.hash_block_size = sizes[1]
-        cache_config.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
-            cache_config, config, *sizes
-        )
+    cache_config = cache_configs.for_scheduler
+    sizes = adapter.resolve_block_sizes(config, cache_config)
     kind = AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
     scheduler = kind(config, cache_config, _structured_outputs(), *sizes)
     scheduler.get_kv_connector()  # as the engine does next
@@ -291,6 +241,5 @@ def make_request(scheduler, name, prompt, new_tokens=1, params=None, logprobs=No
         prompt_logprobs=logprobs,
         extra_args=params and {"kv_transfer_params": params},
     )
-    ahead = [scheduler.num_hash_lookahead_tokens] if RELEASE >= 33 else []
-    hasher = kv_cache_utils.get_request_block_hasher(scheduler.hash_block_size, sha256, *ahead)
+    hasher = adapter.hasher(scheduler)
     return Request(name, prompt and list(prompt), sampling, None, block_hasher=hasher, **fields)

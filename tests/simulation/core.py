@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from unittest import mock
 
-from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
+from tests.simulation.adapters import adapter  # isort: skip (it sets vLLM's environment)
 
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.v1.engine import core
@@ -25,13 +25,13 @@ class Executor:
         return results
 
     def sleep(self, level):
-        for worker in self._engine.workers if configs.RELEASE >= 33 else ():
-            worker.unregister_kv_caches()
+        for worker in self._engine.workers:
+            adapter.sleep(worker)
         self._engine.poison_all()
 
     def wake_up(self, tags):
-        for worker in self._engine.workers if configs.RELEASE >= 33 else ():
-            worker.restore_kv_caches()
+        for worker in self._engine.workers:
+            adapter.wake_up(worker)
 
 
 class Core(core.EngineCore):

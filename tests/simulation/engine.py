@@ -5,7 +5,7 @@ A step checks every block that attention would read, and a block is poisoned as 
 
 import collections
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from kvshm.connector.vllm.step_messages import Jobs
+from tests.simulation.adapters import adapter
 from tests.simulation.core import Core
 from tests.simulation.pages import UNDRAFTED, Pages
 from tests.simulation.server import POISON
@@ -179,8 +180,8 @@ class Engine:
         self._admit(output)
         spans = {name: self._advance(name, output) for name in output.num_scheduled_tokens}
         sampled = [self._forward(name, *span) for name, span in spans.items()]
-        for worker in self.workers if configs.RELEASE >= 30 else ():
-            worker.finish_forward()
+        for worker in self.workers:
+            adapter.finish_forward(worker)
         if any(pages.layer.is_draft for rank_pages in self.pages for pages in rank_pages):
             self.host.run_copies(self.copy_chance)
             self._draft(spans)
@@ -234,7 +235,7 @@ class Engine:
     def _draft(self, spans):
         """It knows the prompt and one sampled token, so its last positions may be guesses."""
         longest = self.config.model_config.max_model_len - 3
-        is_skipped = configs.RELEASE < 34 and not self.config.use_v2_model_runner
+        is_skipped = adapter.may_skip_drafter(self.config)
         is_skipped &= any(end > longest for _, end, _ in spans.values())
         self.seen["skipped drafters"] += is_skipped
         for name, (start, end, _) in spans.items():
@@ -269,19 +270,14 @@ def make_worker(config, cache_config):
 
 def report(worker, output, sampled):
     """What a rank sends back at the end of a step."""
-    if configs.RELEASE >= 30:
-        results = asdict(worker.get_transfer_results(output.finished_req_ids))
-    else:
-        results = {"finished_recving": worker.get_finished(output.finished_req_ids)[1]}
     connector_output = KVConnectorOutput(
-        **results,
+        **adapter.transfer_results(worker, output.finished_req_ids),
         invalid_block_ids=worker.get_block_ids_with_load_errors(),
         kv_connector_worker_meta=worker.build_connector_worker_meta(),
     )
     worker.clear_connector_metadata()
-    names = list(output.num_scheduled_tokens)
-    indexes = {name: number for number, name in enumerate(names)}
-    fields = {"req_id_to_index": indexes} if configs.RELEASE < 34 else {}
     return ModelRunnerOutput(
-        req_ids=names, sampled_token_ids=sampled, kv_connector_output=connector_output, **fields
+        **adapter.request_order(list(output.num_scheduled_tokens)),
+        sampled_token_ids=sampled,
+        kv_connector_output=connector_output,
     )

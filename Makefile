@@ -48,6 +48,8 @@ bench: .venv/.vllm .venv/.extras .venv/.plots .venv-lmcache/.done
 .venv/.extras .venv/.releases .venv/.tools .venv/.plots: .venv/.%: | .venv/.base
 	scripts/install.sh $* .venv && touch $@
 
+.venv/.extras .venv/.releases: tests/support/releases.py
+
 .venv/.lowest: pyproject.toml | .venv/.base
 	scripts/install.sh lowest .venv && touch $@
 

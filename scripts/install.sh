@@ -76,18 +76,20 @@ vllm-cpu)
   ;;
 vllm-gpu)
   create
-  step "Installing vLLM 0.35.0 and kvshm (several GB)"
-  pip install vllm==0.35.0 -e '.[test]'
+  step "Installing vLLM 0.36.0 and kvshm (several GB)"
+  pip install vllm==0.36.0 -e '.[test]'
   ;;
 extras)
-  step "Installing vLLM 0.29 and 0.35, and cuda-python 12.9"
+  step "Installing vLLM 0.29 and 0.36, and cuda-python 12.9"
   add_release 0.29.0
-  add_release 0.35.0
+  add_release 0.36.0
   beside cuda-12.9 --no-deps 'cuda-bindings==12.9.*'
   ;;
 releases)
   step "Installing the other releases of vLLM, torch 2.11 for the oldest, and NIXL (several GB)"
-  for release in 0.26.0 0.27.1 0.28.0 0.30.0 0.31.0 0.33.0 0.34.0; do add_release $release; done
+  for release in 0.26.0 0.27.1 0.28.0 0.30.0 0.31.0 0.33.0 0.34.0 0.35.0; do
+    add_release $release
+  done
   beside torch-2.11 torch==2.11.0
   beside nixl --no-deps nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
   ;;

@@ -219,14 +219,20 @@ def test_the_identities_of_release_0_1_0_stand(release, processes):
     assert found == golden
 
 
+def pinned_by_0_2_0(path, release):
+    if release > "0.35":
+        pytest.skip("kvshm 0.2.0 refused this release")
+    return json.loads(path.read_text())[release]
+
+
 def test_the_identities_of_release_0_2_0_stand(release, processes):
-    golden = json.loads(released_0_2_0.IDENTITIES.read_text())[release]
+    golden = pinned_by_0_2_0(released_0_2_0.IDENTITIES, release)
     assert released_0_2_0.identities(processes[0], release) == golden
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="a key names the processor")
 def test_the_keys_of_release_0_2_0_stand(release, release_hosts, tmp_path):
-    golden = json.loads(released_0_2_0.KEYS.read_text())[release]
+    golden = pinned_by_0_2_0(released_0_2_0.KEYS, release)
     assert weightless.stored_objects(release_hosts[0], release, tmp_path) == golden
 
 

@@ -93,7 +93,7 @@ def start_as(version, variables, model, options):
     ("version", "variables", "hit"),
     [
         ("0.1.dev12345+gabcdef012", {}, 0),
-        ("0.36.0rc1", {"KVSHM_UNTESTED_VLLM": "maybe"}, 0),
+        ("0.39.0rc1", {"KVSHM_UNTESTED_VLLM": "maybe"}, 0),
         ("0.1.dev12345+gabcdef012", {"KVSHM_UNTESTED_VLLM": "1"}, 768),
     ],
 )

@@ -138,7 +138,7 @@ def test_doctor_finds_a_container_with_a_small_shm_of_its_own(server):
 @pytest.mark.parametrize(
     ("release", "env", "subject", "says"),
     [
-        ("0.25.1", {}, "vLLM", "FAIL: kvshm supports vLLM 0.26 to 0.35"),
+        ("0.25.1", {}, "vLLM", "FAIL: kvshm supports vLLM 0.26 to 0.36"),
         ("0.1.dev5", {"KVSHM_UNTESTED_VLLM": "1"}, "vLLM", "ok: 0.1.dev5"),
         ("0.35.0", {"VLLM_PLUGINS": "other"}, "vLLM", "FAIL: VLLM_PLUGINS"),
         ("0.35.0", {}, "LMCacheMPConnector", "info: LMCache holds this name; set KVSHM_REPLACE"),

@@ -47,11 +47,11 @@ def report_through_vllm():
     print(prometheus_client.generate_latest().decode())
 
 
-@pytest.mark.parametrize("release", ["0.32", "0.35"])
+@pytest.mark.parametrize("release", ["0.32", "0.36"])
 def test_two_ranks_and_a_scheduler_add_up_in_the_log_line_and_the_metrics(release):
     env = os.environ | {"VLLM_TARGET_DEVICE": "cpu"}
-    if release == "0.35":
-        env["PYTHONPATH"] = str(Path(sys.prefix, "extras", "vllm-0.35"))
+    if release == "0.36":
+        env["PYTHONPATH"] = str(Path(sys.prefix, "extras", "vllm-0.36"))
     command = [sys.executable, "-c", f"import {__name__} as test; test.report_through_vllm()"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
     assert f"release {release}" in output

@@ -129,7 +129,7 @@ def test_requests_are_served_even_if_no_worker_ever_reports(host):
     assert (serve_and_evict(engine), cached_tokens(host)) == (0, 0)
 
 
-@pytest.mark.skipif(configs.RELEASE < 35, reason="0.32 sees the state of every stage")
+@pytest.mark.skipif(configs.RELEASE != 35, reason="its scheduler sees the state of every stage")
 def test_recurrent_state_that_only_a_later_stage_has_gets_one_line(host, lines):
     config = configs.make_config(pipeline_ranks=2, prefix_caching=True)
     engine = Engine(host, config, [{"layers.0": FULL}, {"layers.1": STATE}])

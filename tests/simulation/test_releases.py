@@ -29,7 +29,7 @@ def _run(release, first_seed, seeds, *marks):
 
 
 _RUNS = [
-    *(_run(release, 0, 300) for release in ("0.32", "0.35")),
+    *(_run(release, 0, 300) for release in ("0.32", "0.36")),
     *(
         _run(release, number * _SEEDS, _SEEDS, pytest.mark.full)
         for number, release in enumerate(releases.RELEASES)

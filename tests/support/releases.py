@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = tuple(f"0.{minor}" for minor in range(26, 36))
+RELEASES = tuple(f"0.{minor}" for minor in range(26, 37))
 INSTALLED = "0.32"  # in the environment itself; each other release has a folder
-_IN_MAKE_TEST = "0.29", "0.32", "0.35"
+_IN_MAKE_TEST = "0.29", "0.32", "0.36"
 _EXTRAS = Path(sys.prefix) / "extras"
 
 

@@ -6,7 +6,7 @@ import re
 from kvshm.connector.parsing import parse_flag
 from kvshm.shm_layout.errors import Error
 
-OLDEST, NEWEST = (0, 26), (0, 35)
+OLDEST, NEWEST = (0, 26), (0, 36)
 UNTESTED_VARIABLE = "KVSHM_UNTESTED_VLLM"
 
 

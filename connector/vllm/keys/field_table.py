@@ -69,13 +69,15 @@ SECTIONS = {
             mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_encoder_tp_mode
             mm_encoder_attn_backend mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
             interleave_mm_strings skip_mm_profiling mm_tensor_ipc mm_ipc_gpu_memory_gb
-            allow_missing_mm_embeddings mm_shm_cache_buffer_name""",
+            allow_missing_mm_embeddings mm_shm_cache_buffer_name
+            mm_encoder_fp8_scale_save_every_wrap""",
     ),
     "cache_config": Section(
         keyed="""cache_dtype kv_cache_layout kv_cache_dtype_skip_layers sliding_window
             mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode use_replayssm
             use_kda_recoverssm replayssm_buffer_len kv_sharing_fast_prefill swa_bounded_replay
             prefix_caching_hash_algo""",
+        keyed_if_set="sliding_window_cache_dtype",
         uncached={
             "calculate_kv_scales": "each engine takes its KV scales from its own first batch; "
             "remove --calculate-kv-scales"
@@ -95,7 +97,7 @@ SECTIONS = {
         keyed="load_format ignore_patterns model_loader_extra_config",
         harmless="""download_dir safetensors_load_strategy safetensors_prefetch_num_threads
             safetensors_prefetch_block_size device use_tqdm_on_load pt_load_map_location
-            shuffle_safetensors_files""",
+            shuffle_safetensors_files release_weight_page_cache""",
     ),
     "parallel_config": Section(
         keyed="""tensor_parallel_size pipeline_parallel_size decode_context_parallel_size
@@ -119,11 +121,11 @@ SECTIONS = {
             elastic_ep_max_dp_size _allow_auto_resolve_cp_interleave_size enable_hc_sp
             enable_shm_tensor_arena mori_ep_v2 _numa_bind_auto
             data_parallel_coordinator_startup_timeout_seconds _all2all_backend_auto_one_sided
-            dbo_schedule""",
+            dbo_schedule all2all_timeout_seconds""",
     ),
     "attention_config": Section(
         keyed="backend backend_per_kind indexer_kv_dtype use_non_causal",
-        keyed_if_set="use_fp4_indexer_cache",
+        keyed_if_set="use_fp4_indexer_cache flashinfer_paged_backend",
         uncached={
             "hisparse_config": "a connector cannot restore the KV that HiSparse keeps on the host; "
             "remove hisparse_config"
@@ -155,7 +157,8 @@ SECTIONS = {
             synthetic_acceptance_length draft_sample_method enable_adaptive_verification
             dspark_draft_topk draft_lm_head_quantization xpress_topc fly_window_size
             fly_entropy_threshold fly_entropy_top_k suffix_decoding_corpus_tokens draft_enable_eplb
-            resolved_draft_num_redundant_experts prefill_context_kv_only""",
+            resolved_draft_num_redundant_experts prefill_context_kv_only draft_temperature_scale
+            prefill_skip_draft_verification""",
     ),
     "lora_config": Section(
         keyed="lora_dtype target_modules enable_tower_connector_lora enable_embedding_modules",
@@ -177,7 +180,7 @@ SECTIONS = {
     "parallel_config.eplb_config": Section(
         harmless="""window_size step_interval num_redundant_experts log_balancedness
             log_balancedness_interval use_async policy communicator enable_migration_batching
-            draft_num_redundant_experts""",
+            draft_num_redundant_experts initial_placement rebalance""",
     ),
     "parallel_config.fault_tolerance_config": Section(
         harmless="engine_recovery_timeout_sec request_failure_policy",
@@ -192,7 +195,8 @@ SECTIONS = {
             stream_interval max_num_queued_reqs max_num_queued_tokens max_num_active_seqs
             long_prefill_token_threshold_adaptive max_num_inflight_kv_loads
             cache_aware_admission_window cache_aware_admission_threshold max_async_kv_loads_per_step
-            pp_microbatch_min_tokens async_scheduling_depth""",
+            pp_microbatch_min_tokens async_scheduling_depth enable_prefill_hold
+            prefill_hold_ttft_weight prefill_hold_max_wait""",
     ),
     "device_config": Section(
         derived="device device_type",
@@ -207,7 +211,11 @@ SECTIONS = {
             linear_backend_per_quant enable_rocm_segmented_attn_autotune monokernel
             enable_rocm_aiter_gemm_warmup rdna_hybrid_w4a16_prefill_dequant
             enable_flashinfer_mm_encoder_autotune step5_attention_backend
-            flashinfer_sparse_mla_kernel b12x_moe_uncompressed_scales""",
+            flashinfer_sparse_mla_kernel b12x_moe_uncompressed_scales deepep_v2_do_expand
+            deepep_v2_do_cpu_sync""",
+    ),
+    "kernel_config.amd_kernels": Section(
+        harmless="enabled serving_transient_gib disabled_routes indexer_max_ctx prefill_warmup",
     ),
     "kernel_config.ir_op_priority": Section(
         harmless="""rms_norm fused_add_rms_norm gelu_and_mul_sparse rotary_embedding
@@ -248,7 +256,14 @@ SECTIONS = {
             peer_group_size peer_group_transport peer_group_fetch peer_group_rdma_inflight
             peer_group_thp_dir peer_group_store""",
     ),
-    "aux_output_config": Section(harmless="enable_return_routed_experts max_bytes"),
+    "aux_output_config": Section(
+        harmless="""enable_return_routed_experts max_bytes compact_layers object_key_prefix
+            object_store object_store_extra_config""",
+    ),
+    # An engine that takes its weights from peers has a loader that makes it private.
+    "model_share_config": Section(
+        harmless="peers ranks_per_node export port token_file token fallback",
+    ),
     "structured_outputs_config": Section(
         harmless="""backend disable_any_whitespace disable_additional_properties reasoning_parser
             reasoning_parser_plugin enable_in_reasoning""",
@@ -265,11 +280,11 @@ SECTIONS = {
     "kv_transfer_config": Section(
         harmless="""kv_connector engine_id kv_buffer_device kv_buffer_size kv_role kv_rank
             kv_parallel_size kv_ip kv_port kv_connector_extra_config kv_connector_module_path
-            enable_permute_local_kv kv_load_failure_policy""",
+            enable_permute_local_kv kv_load_failure_policy enable_kv_checksum""",
     ),
     "kv_events_config": Section(
         harmless="""enable_kv_cache_events publisher endpoint replay_endpoint buffer_steps hwm
-            max_queue_size topic""",
+            max_queue_size topic _frontend_endpoint""",
     ),
     "ec_transfer_config": Section(
         harmless="""ec_connector engine_id ec_buffer_device ec_buffer_size ec_role ec_rank

@@ -20,6 +20,7 @@ from kvshm.connector.vllm.scheduler.loads import Loads
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
+from kvshm.connector.vllm.scheduler.prefill_speed import PrefillSpeed
 from kvshm.connector.vllm.scheduler.request import Phase, RequestState
 from kvshm.connector.vllm.scheduler.stamping import Stamping
 from kvshm.connector.vllm.scheduler.stamps import BlockStamps
@@ -51,6 +52,8 @@ class CachingScheduler(UncachedScheduler):
         self.model, self.manager, self.clock = model, manager, runtime.clock
         self.states: dict[str, RequestState] = {}  # by request id
         self.features: list[Feature] = []
+        step_tokens = config.scheduler_config.max_num_batched_tokens
+        self.prefill_speed = PrefillSpeed(step_tokens, self.clock)
         self._role = config.kv_transfer_config.kv_role
         self._recorder = Recorder()
         self._eligibility = Eligibility(config)
@@ -146,6 +149,7 @@ class CachingScheduler(UncachedScheduler):
                 self.lookups.tell(Announce(job.store))
         self._admission.end_step()
         self.lookups.end_step()
+        self.prefill_speed.step_scheduled(output.num_scheduled_tokens.values())
         for feature in self.features:
             feature.on_step(output)
         wants_shards = self.namespaces.needs_shards_this_step()
@@ -165,6 +169,7 @@ class CachingScheduler(UncachedScheduler):
         self.jobs.run_callbacks()
 
     def take_events(self) -> list[Any]:
+        self.prefill_speed.step_ended()  # vLLM calls this hook once for each step's output
         return [event for feature in self.features for event in feature.take_events()]
 
     def has_pending_push_work(self) -> bool:

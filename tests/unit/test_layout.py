@@ -67,7 +67,7 @@ def test_a_header_that_is_not_the_expected_one_is_refused(own):
 
 def test_a_request_on_the_wire():
     (frame,) = wire.encode_requests([(messages.Commit(4), 1)], 2, b"s", 3)
-    assert frame == b"kvshm\x04\x91\x95\x01\x02\xc4\x01s\x03\x92\xa6Commit\x04"
+    assert frame == b"kvshm\x05\x91\x95\x01\x02\xc4\x01s\x03\x92\xa6Commit\x04"
 
 
 def huge_bytes(address):

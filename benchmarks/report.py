@@ -17,6 +17,7 @@ from benchmarks import (
     pauses,
     pieces,
     pools,
+    serving,
     throughput,
     trace,
 )
@@ -35,6 +36,7 @@ PARTS = {
         keep,
         idle,
         engine,
+        serving,
         outage,
         trace,
         late_stores,

@@ -25,7 +25,7 @@ def cpu_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid gives
 
 
-def _free_ports(count):
+def free_ports(count):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in listeners]
     for listener in listeners:
@@ -35,7 +35,7 @@ def _free_ports(count):
 
 class _Server(Process):
     def __init__(self, command, port=None):
-        self.port, self._http_port = _free_ports(2)
+        self.port, self._http_port = free_ports(2)
         self.port = port or self.port
         self.url = f"tcp://127.0.0.1:{self.port}"
         flags = "--host", "127.0.0.1", "--port", self.port, "--http-port", self._http_port

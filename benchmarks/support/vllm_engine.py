@@ -23,9 +23,5 @@ class Engine:
             for r in replies
         ]
 
-    def forget(self):
-        """Empty vLLM's own prefix cache, but not a connector's. False while a copy holds blocks."""
-        return self._llm.reset_prefix_cache()
-
     def close(self):
         self._llm.llm_engine.engine_core.shutdown()

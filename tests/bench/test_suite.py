@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
-from benchmarks import report, trace
+from benchmarks import report, serving, trace
 from benchmarks.support import parts
 from benchmarks.support.remote import ROOT
+from benchmarks.support.serving_setups import KVSHM, OFFLOADER, PLAIN, SIMPLE_OFFLOADER
+from kvshm._bench.figures import summarize
 
 
 def write_trace(path):
@@ -46,6 +48,27 @@ def test_a_target_without_its_baseline_is_neither_met_nor_missed():
     values = 10, 9.99, parts.ratio({"median": 1}, None)
     verdicts = [parts.Target("", value, "at least", 10).verdict for value in values]
     assert verdicts == ["met", "missed", "not run"]
+
+
+def serving_result(gpu):
+    def row(plain, own, ours):
+        values = {PLAIN: plain, serving.OWN: own, KVSHM: ours, OFFLOADER: 40, SIMPLE_OFFLOADER: 25}
+        return {name: summarize([value]) for name, value in values.items()}
+
+    rows = {"idle 527": row(90, 10, 20), "busy 527": row(90, 15, 35), "all hits": row(90, 10, 25)}
+    rows |= {"gaps": row(4, 4, 4), "gaps 527": row(6, 5, 4.2), "no hits, share": row(1, 1, 0.97)}
+    sizes = {"lengths": [527], "edge_lengths": [512], "flat_copy_s_per_token": 10 / 512}
+    return sizes | {"gpu": gpu, "rows": rows}
+
+
+def test_serving_on_a_cpu_is_judged_in_steps_beyond_the_copy():
+    found = [(target.value, target.verdict) for target in serving.targets(serving_result(None))]
+    assert found == [(0.97, "missed"), (2, "met")]
+
+
+def test_serving_on_a_gpu_is_judged_against_the_better_offloader():
+    found = [(target.value, target.verdict) for target in serving.targets(serving_result("a GPU"))]
+    assert found == [(0.8, "met"), (1.4, "missed"), (1, "met"), (1.05, "missed"), (1, "met")]
 
 
 @pytest.mark.full

@@ -32,6 +32,7 @@ class PendingAnswer:
     sent_at: float
     wait_s: float = 0.0  # for which the server may keep it back
     chunks: int | None = None  # None until it has come; 0 if it was refused or never came
+    branch_chunks: int = 0
     changes: m.Changes | None = None
 
 
@@ -186,7 +187,8 @@ class Lookups:
             if isinstance(reply.body, m.Changes):
                 answer.changes = session.unpack(reply, m.Changes)
             else:
-                answer.chunks = session.unpack(reply, m.Done).chunks
+                done = session.unpack(reply, m.Done)
+                answer.chunks, answer.branch_chunks = done.chunks, done.branch_chunks
         except Refused as refusal:
             reason = str(refusal)
             if reason == m.NO_SESSION:

@@ -147,7 +147,7 @@ class Service:
         session = self.sessions.active(number)
         yield from self._before_reading(lookup)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
-        yield m.Done(chunks)
+        yield m.Done(chunks, branch_chunks=self.cache.branch_chunks(lookup, chunks))
         for feature in self._features:
             feature.looked_up(session, lookup, chunks)
 

@@ -30,6 +30,7 @@ from kvshm.transport.protocol.messages import (
     KEY_BYTES,
     MAX_ENTRIES,
     Group,
+    Lookup,
     Namespace,
     Retrieve,
     Store,
@@ -67,6 +68,18 @@ class Cache:
         table = self.table(namespace, keys)
         self._use(Stage.LOOKUP, repeated, namespace, keys, table)
         return hit_chunks(namespace, table)
+
+    def branch_chunks(self, lookup: Lookup, hit: int) -> int:
+        """Where a prompt leaves those that are cached, if a window or a state ends its hit sooner.
+
+        An engine that then stores its state there gives later prompts a longer hit. Else it is 0.
+        """
+        namespace = lookup.namespace
+        if len({bool(group.window_chunks) for group in namespace.groups}) == 1:
+            return 0
+        after_hit = self.table(namespace, lookup.keys[hit * KEY_BYTES :])
+        further = _full_attention_chunks(namespace, after_hit)
+        return hit + further if further else 0
 
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         """Return the length of the hit in chunks, and a lease on what a rank must read of it."""
@@ -327,12 +340,17 @@ def is_whole(entry: Entry | None) -> bool:
 
 def hit_chunks(namespace: Namespace, table: Table) -> int:
     """The length of the hit that a prompt's entries give."""
+    hit = _full_attention_chunks(namespace, table)
+    return resume_point(namespace.groups, hit, lambda number, chunk: is_whole(table[number][chunk]))
+
+
+def _full_attention_chunks(namespace: Namespace, table: Table) -> int:
     hit = len(table[0])
     for group, row in zip(namespace.groups, table, strict=True):
         if not group.window_chunks:
             gaps = (chunk for chunk in range(hit) if not is_whole(row[chunk]))
             hit = next(gaps, hit)
-    return resume_point(namespace.groups, hit, lambda number, chunk: is_whole(table[number][chunk]))
+    return hit
 
 
 def check_keys(namespace: Namespace, keys: bytes, offers: Iterable[Sized] = ()) -> None:

@@ -42,7 +42,7 @@ class Release26:
         is_aligned = is_recurrent and config.cache_config.enable_prefix_caching
         config.cache_config.mamba_cache_mode = "align" if is_aligned else "none"
 
-    def recurrent_layer(self, config, state):
+    def recurrent_layer(self, config, state, has_checkpoints):
         return specs.MambaSpec(**state, mamba_cache_mode=config.cache_config.mamba_cache_mode)
 
     def attention_layer(self, name, page, window):
@@ -95,6 +95,9 @@ class Release26:
 
     def may_skip_drafter(self, config):
         return not config.use_v2_model_runner
+
+    def checkpoint(self, scheduler, output, name, group, start):
+        """After how many tokens, and in which block, a step keeps a state from within it."""
 
     def finish_forward(self, worker):
         """No hook comes between the model and the drafter."""
@@ -188,10 +191,29 @@ class Release35(Release34):
     def choose_state_mode(self, config, is_recurrent):
         """Prefix caching decides it."""
 
-    def recurrent_layer(self, config, state):
-        caching = config.cache_config.enable_prefix_caching
-        spec = specs.MambaSpec(**state)
-        return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    def recurrent_layer(self, config, state, has_checkpoints):
+        return managers.MambaManager.layer_config(
+            specs.MambaSpec(**state),
+            enable_prefix_caching=config.cache_config.enable_prefix_caching,
+            num_speculative_blocks=config.num_speculative_tokens,
+            num_prefill_checkpoint_blocks=int(has_checkpoints),
+            prefill_checkpoint_alignment=1 if has_checkpoints else None,
+        )
+
+    def draft_window_layer(self, config, page, window):
+        return managers.DFlashSlidingWindowManager.layer_config(
+            specs.AttentionSpec(**page),
+            sliding_window=window,
+            num_speculative_tokens=config.num_speculative_tokens,
+            max_in_flight_steps=config.max_concurrent_batches,
+            num_lookahead_tokens=config.num_lookahead_tokens,
+        )
+
+    def checkpoint(self, scheduler, output, name, group, start):
+        manager = scheduler.kv_cache_manager.coordinator.single_type_managers[group]
+        if name in manager._checkpoints and name not in output.scheduled_spec_decode_tokens:
+            tokens, column = manager._checkpoints[name][:2]
+            return tokens, manager.req_to_blocks[name][column].block_id
 
     def attention_layer(self, name, page, window):
         manager = getattr(managers, f"{name}Manager")
@@ -213,6 +235,10 @@ class Release36(Release35):
 
         groups = planning.get_global_kv_cache_groups(config, layers_by_rank)
         return planning.plan_kv_cache(config, layers_by_rank, memory, groups)
+
+    def checkpoint(self, scheduler, output, name, group, start):
+        if found := (output.mamba_prefill_checkpoints or {}).get(group, {}).get(name):
+            return start + found[0], found[1]
 
 
 def _adapter_for(release):

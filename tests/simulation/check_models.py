@@ -1,5 +1,6 @@
 """Drafters, repeated KV, context parallelism, groups that no connector loads, and block sizes."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -23,10 +24,13 @@ from tests.simulation.serving import (
 
 MLA = Layer("mla", head_size=2)
 reading_ahead = pytest.mark.skipif(RELEASE < 34, reason="its hashes leave the lookahead out")
+projecting = pytest.mark.skipif(RELEASE < 35, reason="its drafters declare nothing")
 DRAFTERS = [
     ("draft_model", 0),
     pytest.param("eagle", 1, marks=reading_ahead),
     pytest.param("mtp", 3, marks=reading_ahead),
+    pytest.param("dflash", 0, marks=projecting),
+    pytest.param("dspark", 0, marks=projecting),
 ]
 
 
@@ -47,6 +51,35 @@ def test_a_drafter_hits_to_its_lookahead_and_a_replay_writes_nothing(
     assert cached_tokens(host) == stored
     assert hit(engine, prompt, 20) == stored
     assert not any(jobs.stores for jobs in engine.jobs)
+
+
+@projecting
+@pytest.mark.parametrize("window", [3, 8, 12])
+@pytest.mark.parametrize("length", [32, 33, 39])
+def test_a_drafters_window_is_kept_back_to_the_last_chunks_edge(host, window, length):
+    layers = [FULL, Layer("sliding", window=window, is_draft=True)]
+    engine = start(host, layers, draft="dflash")
+    assert [hit(engine, range(length)) for _ in range(2)] == [0, (length - 1) // 8 * 8]
+
+
+@projecting
+def test_a_drafters_window_is_left_as_it_is_in_a_pool_without_room(host):
+    layers = [FULL, Layer("sliding", window=12, is_draft=True)]
+    engine = start(host, layers, spare_blocks=0, draft="dflash")
+    assert [hit(engine, range(87), 9) for _ in range(2)] == [0, 0]
+
+
+@projecting
+def test_drafters_from_two_plugins_share_nothing(host, monkeypatch):
+    hits = []
+    for name in "ours", "theirs", "ours":
+        draft = configs.drafter("dflash", 96)
+        register = "vllm.v1.worker.gpu.spec_decode.speculator_config._CUSTOM_CONFIGS"
+        with monkeypatch.context() as patch:
+            patch.setattr(register, {name: type(copy.copy(draft).speculator_config)})
+            patch.setattr(draft, "custom_method", name)
+            hits.append(hit(start(host, draft="dflash")))
+    assert hits == [0, 0, 32]
 
 
 @reading_ahead

@@ -3,11 +3,13 @@ import os
 
 from tests.simulation.__main__ import run_seeds
 from tests.simulation.configs import RELEASE
-from tests.simulation.models import METHODS
+from tests.simulation.models import METHODS, RECURRENT_METHODS
 
 _SURVIVED = "hits", "abort", "preemptions", "failed loads"
 _NEW_KINDS = (
     *METHODS,
+    *(f"recurrent and {method}" for method in RECURRENT_METHODS),
+    *["checkpoints", "a drafter's window"] * (RELEASE >= 35),
     *("mla", "4 tensor ranks", "2 decode context ranks", "2 pipeline ranks"),
     *["ring"] * (RELEASE >= 30),
 )
@@ -16,6 +18,7 @@ _MLA = "mla over 4 tensor ranks", "mla over 4 tensor ranks and 2 decode context 
 _IN_A_LONG_RUN = [f"{event} with {trait}" for event in _SURVIVED for trait in _MLA]
 _MUST_HAPPEN = (
     *("commits", "preemptions", "failed loads", "failed load copies", "failed store copies"),
+    *["checkpoints", "copies after sampling"] * (RELEASE >= 35),
     *("evictions before a load", "repeated lookups", "rejected drafts", "streamed inputs"),
     *("shortened prompts", "resets with blocks held", "resets with a hit waiting"),
     *(f"hits with kvshm as member {number}" for number in (0, 1)),

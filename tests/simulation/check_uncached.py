@@ -61,12 +61,6 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
     [
         ("use vLLM 0.34", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
         ("drafter (dflash)", [FULL], {"speculative_config": SimpleNamespace(method="dflash")}),
-        pytest.param(
-            "speculative decoding",
-            [STATE],
-            {"speculative_config": SimpleNamespace(method="ngram")},
-            marks=several_groups,
-        ),
         ("pooling needs every token", [FULL], {"model_config": _MEAN_POOLING}),
         ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),
     ],

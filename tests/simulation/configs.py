@@ -28,6 +28,7 @@ OURS = {
     "kv_role": "kv_both",
 }
 KV_HEADS = 2
+PROJECTING = "dflash", "dspark"  # drafters whose KV is a projection of the target's hidden states
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -49,6 +50,7 @@ class Layer:
     dtype: torch.dtype = torch.float32
     padded_bytes: int | None = None
     is_draft: bool = False
+    has_checkpoints: bool = False  # a recurrent layer keeps a state from within a step, as on a GPU
 
 
 @functools.cache
@@ -79,15 +81,17 @@ def drafter(method, max_tokens):
     """The target is its own draft. "mtp" has a module for each of its three tokens."""
     base = changed(_base_config(), model_config={"max_model_len": max_tokens})
     draft = c.SpeculativeConfig(
-        method="eagle" if method == "mtp" else method,
+        method=method if method == "draft_model" else "eagle",
         model=base.model_config.model,
         num_speculative_tokens=3,
         target_model_config=base.model_config,
         target_parallel_config=base.parallel_config,
     )
-    if method == "mtp":
-        draft.method = method
-        draft.draft_model_config.hf_config.update({"n_predict": 3, "num_nextn_predict_layers": 3})
+    draft.method = method.removeprefix("one-module ")
+    if draft.method == "mtp":
+        modules = 3 if method == "mtp" else 1
+        counts = {"n_predict": modules, "num_nextn_predict_layers": modules}
+        draft.draft_model_config.hf_config.update(counts)
     return draft
 
 
@@ -99,6 +103,10 @@ def speculating(config, method):
     config = changed(config, speculative_config=draft)
     adapter.resolve_lookahead(config)
     return config
+
+
+def is_projecting(config):
+    return config.speculative_config.method in PROJECTING
 
 
 def changed(config, **sections):
@@ -171,11 +179,13 @@ def _describe(layer, config):
     common = {"block_size": layer.block_tokens, "page_size_padded": layer.padded_bytes}
     if layer.kind == "recurrent":
         state = common | {"shapes": ((2 * layer.head_size,),), "dtypes": (layer.dtype,)}
-        return adapter.recurrent_layer(config, state)
+        return adapter.recurrent_layer(config, state, layer.has_checkpoints)
     page = common | {"num_kv_heads": layer.heads, "head_size": layer.head_size}
     page["dtype"] = layer.dtype
     if layer.kind == "mla":
         return adapter.mla_layer(page)
+    if layer.kind == "sliding" and layer.is_draft and is_projecting(config):
+        return adapter.draft_window_layer(config, page, layer.window)
     name, window = {
         "sliding": ("SlidingWindow", {"sliding_window": layer.window}),
         "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": layer.window}),

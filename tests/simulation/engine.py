@@ -5,7 +5,7 @@ A step checks every block that attention would read, and a block is poisoned as 
 
 import collections
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from kvshm.connector.vllm.step_messages import Jobs
 from tests.simulation.adapters import adapter
 from tests.simulation.core import Core
 from tests.simulation.pages import UNDRAFTED, Pages
+from tests.simulation.recurrent import RunningState
 from tests.simulation.server import POISON
 
 FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
@@ -38,6 +39,7 @@ class _Sequence:
     computed_tokens: int
     known_tokens: int
     drafted_tokens: int  # up to which the drafter's KV is final
+    states: dict = field(default_factory=dict)  # by the id of a recurrent layer's pages
 
 
 class Engine:
@@ -179,7 +181,7 @@ class Engine:
         self.host.run_copies(self.copy_chance)
         self._admit(output)
         spans = {name: self._advance(name, output) for name in output.num_scheduled_tokens}
-        sampled = [self._forward(name, *span) for name, span in spans.items()]
+        sampled = [self._forward(output, name, *span) for name, span in spans.items()]
         for worker in self.workers:
             adapter.finish_forward(worker)
         if any(pages.layer.is_draft for rank_pages in self.pages for pages in rank_pages):
@@ -223,14 +225,44 @@ class Engine:
         sequence.computed_tokens = end - drafts + accepted
         return start, end, accepted
 
-    def _forward(self, name, start, end, accepted):
+    def _forward(self, output, name, start, end, accepted):
         sequence = self._sequences[name]
         valid = sequence.computed_tokens
         for pages, table in self._layers(name, of_drafter=False):
-            self._attend(name, pages, table, start, valid, end)
+            if pages.layer.kind == "recurrent":
+                self._recur(output, name, pages, table, start, end, accepted)
+            else:
+                self._attend(name, pages, table, start, valid, end)
         if valid < sequence.known_tokens:
             return []
         return [FIRST_OUTPUT_TOKEN + position for position in range(valid - accepted, valid + 1)]
+
+    def _recur(self, output, name, pages, table, start, end, accepted):
+        sequence = self._sequences[name]
+        state = sequence.states.setdefault(id(pages), RunningState(pages, start))
+        values = pages.values(sequence.kv, end)
+        values[sequence.computed_tokens :] = POISON
+        drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+        assert state.forward(table, values, start, drafts), (
+            f"{name} read wrong KV at token {start}, in a recurrent layer"
+        )
+        if checkpoint := adapter.checkpoint(self.scheduler, output, name, pages.group, start):
+            tokens, block_id = checkpoint
+            pages.words[block_id] = values[tokens - 1]
+            self.seen["checkpoints"] += 1
+        state.accept(accepted)
+        has_copied = state.copy_after_sampling(table, sequence.computed_tokens)
+        self.seen["copies after sampling"] += has_copied
+
+    def _project(self, name, start):
+        """A drafter of DFlash's kind. What it drafts in the middle of a prompt is thrown away."""
+        sequence = self._sequences[name]
+        for pages, table in self._layers(name, of_drafter=True):
+            values = pages.values(sequence.kv, sequence.computed_tokens)
+            pages.project(table, values, start, self.config.num_lookahead_tokens)
+            assert len(values) < sequence.known_tokens or pages.holds(table, values), (
+                f"{name} read wrong KV at token {len(values)}, in its drafter"
+            )
 
     def _draft(self, spans):
         """It knows the prompt and one sampled token, so its last positions may be guesses."""
@@ -239,6 +271,9 @@ class Engine:
         is_skipped &= any(end > longest for _, end, _ in spans.values())
         self.seen["skipped drafters"] += is_skipped
         for name, (start, end, _) in spans.items():
+            if configs.is_projecting(self.config):
+                self._project(name, start)
+                continue
             sequence = self._sequences[name]
             valid = sequence.computed_tokens
             final = min(valid, max(sequence.known_tokens, valid + 1) - self.lookahead)

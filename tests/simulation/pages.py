@@ -33,11 +33,6 @@ class Pages:
     def attend(self, table, values, start):
         """Write the values from `start` on, and say whether all that they depend on was right."""
         layer, words = self.layer, self.words
-        if layer.kind == "recurrent":
-            before = table[(start - 1) // layer.block_tokens]
-            right = not start or (words[before] == values[start - 1]).all()
-            words[table[(len(values) - 1) // layer.block_tokens]] = values[-1]
-            return right
         if layer.kind == "ring":  # the tail of the block under way
             right = not start % layer.block_tokens or (words[table[0]] == values[start - 1]).all()
             words[table[0]] = values[-1]
@@ -52,6 +47,23 @@ class Pages:
             return True
         words[self._places(table, new)] = values[new, None]
         return (found == values[old, None]).all()
+
+    def project(self, table, values, start, queries):
+        """As DFlash: each position's KV comes from the target alone, and skips a null block.
+
+        The queries that follow leave KV of their own, which the next step overwrites.
+        """
+        room = len(table) * self.layer.block_tokens * self.turns
+        values = np.append(values, [POISON] * queries)[:room]
+        new = self._own(start, len(values))
+        new = new[self._places(table, new)[0] != 0]
+        self.words[self._places(table, new)] = values[new, None]
+
+    def holds(self, table, values):
+        """Whether all is right that a query after these values attends to."""
+        first = max(0, len(values) - self.layer.window + 1) if self.layer.kind == "sliding" else 0
+        old = self._own(first, len(values))
+        return (self.words[self._places(table, old)] == values[old, None]).all()
 
     def fill(self, table, start, end, value):
         self.words[self._places(table, self._own(start, end))] = value

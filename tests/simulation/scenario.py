@@ -1,7 +1,9 @@
 """One seed: a model, one or two engines, their traffic, and all that goes wrong around them."""
 
 import itertools
+import os
 import random
+from unittest import mock
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
 from vllm.v1.request import RequestStatus
 
+from kvshm.connector.vllm.compat.releases import UNTESTED_VARIABLE
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.transport.protocol.messages import KEY_BYTES
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
@@ -48,7 +51,7 @@ class Scenario:
         self._parent_of = {}  # by the server's key, for full attention
 
     def run(self):
-        with self.host.installed():
+        with self.host.installed(), mock.patch.dict(os.environ):
             self._start_engines()
             for _ in range(self.rng.randint(6, 12)):
                 self._arrive()
@@ -64,6 +67,8 @@ class Scenario:
     def _start_engines(self):
         rng = self.rng
         model = draw_model(rng)
+        if model.is_recurrent and model.speculation:
+            os.environ[UNTESTED_VARIABLE] = "1"
         if "ring" in model.kinds:  # few seeds draw one, and some of its loads must fail
             self.host.eviction_rate = 0.3
         prefix_caching = model.is_recurrent or rng.random() < 0.7
@@ -192,7 +197,7 @@ class Scenario:
     def _empty(self, engine, reset):
         """With a healthy server, only what would stop it without kvshm may stop a reset."""
         host, scheduler = self.host, engine.scheduler
-        if configs.RELEASE < 27:  # it repeats or drops the output of steps that a reset preempts
+        if configs.adapter.loses_preempted_steps:
             engine.collect_steps()
         if is_prompt := self.rng.random() < 0.5:
             host.run_copies()

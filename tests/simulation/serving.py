@@ -20,7 +20,9 @@ names = map(str, itertools.count())
 def start(host, layers=(FULL,), spare_blocks=200, sections=None, draft=None, **options):
     config = configs.changed(configs.make_config(**options), **sections or {})
     if draft:
-        config, layers = configs.speculating(config, draft), [*layers, Layer(is_draft=True)]
+        config = configs.speculating(config, draft)
+    if draft not in (None, "ngram") and not any(layer.is_draft for layer in layers):
+        layers = [*layers, Layer(is_draft=True)]
     named = {f"layers.{number}": layer for number, layer in enumerate(layers)}
     return Engine(host, config, [named] * config.parallel_config.world_size, spare_blocks)
 

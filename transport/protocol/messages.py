@@ -250,6 +250,7 @@ class Done(Message):
 
     chunks: Count = 0
     l2_chunks: Count = 0  # that a clear deleted there
+    branch_chunks: Count = 0  # of a lookup: how far full attention alone reaches, if past the hit
 
 
 class Reserved(Message):

@@ -58,15 +58,15 @@ def needs_routes_of_a_hit(config: Any) -> bool:
     return not hasattr(AuxOutputSchedulerConnector, "cap_external_hit")  # 0.33
 
 
-def hashed_lookahead(config: Any) -> int | None:
-    """How many later tokens a block's hash covers, for a drafter that reads ahead.
+def hashed_lookahead(config: Any) -> int:
+    """How many later tokens a block's hash covers. On 0.33 that is 0 beside any connector."""
+    return getattr(config, "num_hash_lookahead_tokens", 0)
 
-    It is None if the hashes miss some that the drafter reads, as on 0.33 beside any connector.
-    """
-    if tokens := getattr(config, "num_hash_lookahead_tokens", 0):
-        return int(tokens)
+
+def drafter_reads_ahead(config: Any) -> bool | None:
+    """Whether the drafter declares that its KV depends on later tokens. None if it cannot say."""
     speculator = getattr(config.speculative_config, "speculator_config", None)  # 0.34
-    return None if getattr(speculator, "draft_kv_depends_on_lookahead", True) else 0
+    return getattr(speculator, "draft_kv_depends_on_lookahead", None)  # 0.35
 
 
 def longest_drafted(config: Any) -> int | None:
@@ -136,6 +136,16 @@ def keeps_boundary_states(mamba_manager: Any) -> bool:
     return bool(mamba_manager.mamba_cache_mode == "align" and mamba_manager.enable_caching)
 
 
+def copies_states_after_sampling(mamba_manager: Any) -> bool:
+    """Whether this is a release whose treatment of drafts' states the simulation follows."""
+    return hasattr(mamba_manager, "prefix_caching")  # 0.35
+
+
+def backs_only_a_tail(manager: Any) -> bool:
+    """Whether vLLM gives a window blocks only near the end of each step."""
+    return type(manager).__name__ == "DFlashSlidingWindowManager"  # 0.35
+
+
 def rows_per_block(shape: tuple[int, ...], spec: Any, num_blocks: int) -> int | None:
     """How many of a layer's kernel blocks make one of the scheduler's. None if it is not paged."""
     if hasattr(spec, "num_states"):  # 0.29: always [block, head, token, data]
@@ -174,6 +184,18 @@ def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
     """By request: the group, the block and the position of each recurrent state of a step."""
     state = getattr(output, "kv_connector_block_state", None)  # 0.29
     return state.boundary_state_offloads if state else {}
+
+
+def detached_checkpoints(output: Any) -> dict[str, list[tuple[int, int]]]:
+    """By request: each recurrent state that a step keeps in a block outside the request's table.
+
+    It is given by how many of the step's tokens come before it, and by its block.
+    """
+    found: dict[str, list[tuple[int, int]]] = {}
+    for by_request in (getattr(output, "mamba_prefill_checkpoints", None) or {}).values():  # 0.36
+        for request_id, checkpoint in by_request.items():
+            found.setdefault(request_id, []).append(checkpoint)
+    return found
 
 
 def block_copies(output: Any) -> list[Any]:

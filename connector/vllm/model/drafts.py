@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import probes, releases
 from kvshm.connector.vllm.keys.identity import METHODS_WITHOUT_KV
 from kvshm.shm_layout.errors import Error
 
-_READ_AHEAD = "eagle", "eagle3", "mtp"
+# For releases whose drafters do not declare it.
+_READS_AHEAD = {"draft_model": False, "eagle": True, "eagle3": True, "mtp": True}
 
 
 def has_draft_kv(config: Any) -> bool:
@@ -17,16 +18,46 @@ def has_draft_kv(config: Any) -> bool:
 
 def lookahead_tokens(config: Any) -> int:
     """How many later tokens the KV of a position depends on. Raises unless hashes cover them."""
-    if not has_draft_kv(config) or (method := config.speculative_config.method) == "draft_model":
+    if not has_draft_kv(config):
         return 0
-    if method not in _READ_AHEAD:
-        raise Error(f"kvshm does not know what the KV of its drafter ({method}) depends on")
-    if (tokens := probes.hashed_lookahead(config)) is None:
+    method = config.speculative_config.method
+    if (reads_ahead := probes.drafter_reads_ahead(config)) is None:
+        reads_ahead = _READS_AHEAD.get(method)
+    if reads_ahead is None:
+        raise Error(f"its drafter ({method}) declares what its KV depends on only from vLLM 0.35")
+    if not reads_ahead:
+        return 0
+    if not (tokens := probes.hashed_lookahead(config)):
         raise Error(
             f"the KV of its drafter ({method}) depends on later tokens, which vLLM's hashes leave "
             "out; use vLLM 0.34 or later, with lookahead block hashes left on"
         )
     return tokens
+
+
+def plugin_name(config: Any) -> list[str]:
+    """For the key: the name of a drafter that a plugin supplies, which `method` does not show.
+
+    Those that build on the methods of `_READS_AHEAD` have stored objects under keys without it.
+    """
+    name = getattr(config.speculative_config, "custom_method", None)
+    is_news = name and has_draft_kv(config) and config.speculative_config.method not in _READS_AHEAD
+    return [str(name)] if is_news else []
+
+
+def check_with_recurrent_state(config: Any, mamba_manager: Any) -> None:
+    """Raise `Error` unless a state that vLLM hands off is in its block by the end of that step."""
+    kind = "a recurrent model with speculative decoding"
+    if not probes.copies_states_after_sampling(mamba_manager):
+        raise Error(f"{kind} needs vLLM 0.35 or later")
+    if config.parallel_config.pipeline_parallel_size > 1:
+        # An early stage learns which drafts were accepted, and copies its state, some steps later.
+        raise Error(f"{kind} cannot be cached in a pipeline; use tensor parallelism")
+    if not releases.allows_untested():
+        raise Error(
+            f"kvshm has not yet run {kind} on a GPU; check yours with `kvshm verify`, and set "
+            f"{releases.UNTESTED_VARIABLE}=1 to cache it"
+        )
 
 
 def longest_drafted(config: Any) -> int | None:

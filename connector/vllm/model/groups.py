@@ -8,7 +8,7 @@ from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.keys.encoding import Record, digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.keys.identity import as_settings, identify
-from kvshm.connector.vllm.model.drafts import lookahead_tokens
+from kvshm.connector.vllm.model import drafts
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.step_messages import Shard
 from kvshm.shm_layout.errors import Error
@@ -49,7 +49,7 @@ class Model:
         specs = [probes.layer_specs(group) for group in vllm_groups]
         if not specs or any(getattr(s, "non_causal", False) for g in specs for s in g.values()):
             raise Error(NO_CAUSAL_KV)
-        self.lookahead_tokens = lookahead_tokens(config)
+        self.lookahead_tokens = drafts.lookahead_tokens(config)
         managers = kv_cache_manager.coordinator.single_type_managers
         self.group_numbers = probes.restored_groups(kv_cache_config)  # vLLM's, for each of `groups`
         self.groups = [_classify(managers[number]) for number in self.group_numbers]
@@ -59,11 +59,11 @@ class Model:
         if not self.groups:
             raise Error("vLLM lets a connector restore none of its cache groups")
         self.recurrent = any(group.recurrent for group in self.groups)
-        if self.recurrent and config.speculative_config:
-            raise Error(
-                "with speculative decoding, kvshm cannot tell which of a recurrent layer's draft "
-                "states vLLM keeps; turn speculation off to cache this model"
-            )
+        self._draft_state_blocks = 0  # that a request holds beside its state, one for each draft
+        for group, number in zip(self.groups, self.group_numbers, strict=True):
+            if group.recurrent and config.speculative_config:
+                drafts.check_with_recurrent_state(config, managers[number])
+                self._draft_state_blocks += managers[number].num_speculative_blocks
         if self.recurrent and not kv_cache_config.has_mamba_layers:
             # It then ends no step at a block's edge, yet hands off states as if it had.
             raise Error("vLLM's scheduler overlooks recurrent state that the first stage lacks")
@@ -80,7 +80,8 @@ class Model:
         identity = identify(config)
         self.why_private = identity.why_private
         records = [group.key_record() for group in self.groups]
-        self._identity = digest(identity.digest, records, self.hash_tokens, specs)
+        plugin = drafts.plugin_name(config)
+        self._identity = digest(identity.digest, records, self.hash_tokens, specs, *plugin)
         blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
         self._facts = identity.facts and identity.facts | blocks
 
@@ -123,8 +124,8 @@ class Model:
         return Namespace(identity, chunk_tokens, tuple(groups))
 
     def hit_blocks(self, tokens: int) -> int:
-        """How many blocks a load of so many tokens fills."""
-        return sum(
+        """How many blocks a load of so many tokens holds."""
+        return self._draft_state_blocks + sum(
             math.ceil(min(tokens, group.reach_tokens or tokens) / group.block_tokens)
             for group in self.groups
         )
@@ -145,7 +146,7 @@ def _classify(manager: Any) -> CacheGroup:
     kind = type(manager).__name__
     if kind == "FullAttentionManager":
         return CacheGroup(manager.block_size, None)
-    if kind == "SlidingWindowManager":
+    if kind == "SlidingWindowManager" or probes.backs_only_a_tail(manager):
         reach_tokens = _FAR_TOKENS - manager.get_num_skipped_tokens(_FAR_TOKENS)
         return CacheGroup(manager.block_size, max(1, reach_tokens))
     if kind != "MambaManager":

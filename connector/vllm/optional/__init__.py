@@ -5,6 +5,7 @@ from typing import Any
 
 from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
+from kvshm.connector.vllm.optional.resume_points import DraftWindows, RecurrentStates
 from kvshm.connector.vllm.optional.retention import Retentions
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.settings import Settings
@@ -15,6 +16,10 @@ log = logging.getLogger(__name__)
 def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
     """Add the features that this engine's settings ask for."""
     side.features.append(Retentions(side, config.model_config.model))
+    if side.model.recurrent:
+        side.features.append(RecurrentStates(side))
+    if config.speculative_config and (drafts := DraftWindows(side, config)).windows:
+        side.features.append(drafts)
     has_events = bool(config.kv_events_config and config.kv_events_config.enable_kv_cache_events)
     if settings.lazy_offload:
         if reason := why_eager(config, side.model):

@@ -118,6 +118,9 @@ class CachingScheduler(UncachedScheduler):
         started_at = self.clock()
         tokens = self._loads.offer(state)
         self._recorder.waited_for_lookup(self.clock() - started_at)
+        if tokens is not None:
+            for feature in self.features:
+                feature.before_allocation(state)
         return tokens
 
     def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:

@@ -13,6 +13,9 @@ class Feature:
     def on_new_request(self, state: RequestState) -> None:
         """A request has arrived, and its lookup has not gone out yet."""
 
+    def before_allocation(self, state: RequestState) -> None:
+        """A request's hit is settled, and vLLM is about to size its first step and allocate."""
+
     def on_request_finished(self, state: RequestState) -> None:
         """A request has ended or was aborted, and vLLM is about to free its blocks."""
 

@@ -52,6 +52,11 @@ class PendingLookup:
         """The chunks that the latest answer found. This never waits for one."""
         return (self._answer and self._answer.chunks) or self._found_chunks or 0
 
+    @property
+    def branch_chunks(self) -> int:
+        """Where the prompt leaves those that are cached, if that is past its hit. Else 0."""
+        return self._answer.branch_chunks if self._answer else 0
+
     def is_open_for_this_step(self) -> bool:
         """Whether the first answer is still out, and this step has no time left to wait."""
         if not self._answer or self._found_chunks is not None:

@@ -37,10 +37,18 @@ class Stamping:
         skips_drafter = drafts.is_skipped(self._longest_drafted, scheduled, states)
         grown = zip(cached.req_ids, cached.new_block_ids, strict=True)
         changed = admitted.keys() | {request_id for request_id, new in grown if new}
+        checkpoints = probes.detached_checkpoints(output)
         # In vLLM's order: a request can hit blocks that one before it computes in this very step.
         for request_id in scheduled:
             if request_id in changed or skips_drafter:
                 self._stamp_computed(states[request_id], request_id in admitted, skips_drafter)
+            if request_id in checkpoints:
+                self._stamp_checkpoints(states[request_id], checkpoints[request_id])
+
+    def _stamp_checkpoints(self, state: RequestState, checkpoints: list[tuple[int, int]]) -> None:
+        for offset_tokens, block_id in checkpoints:
+            if state.request.num_computed_tokens + offset_tokens <= state.trusted_tokens:
+                self._stamps.set([self._manager.block_pool.blocks[block_id]], state.stamp)
 
     def _stamp_computed(self, state: RequestState, is_new: bool, skips_drafter: bool) -> None:
         start = state.request.num_computed_tokens

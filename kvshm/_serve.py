@@ -13,6 +13,13 @@ from kvshm.shm_layout.errors import Error
 _STOP_TIMEOUT_S = 10.0
 
 
+class _DefaultSize(float):
+    """A size that the caller has not chosen, so that a kept pool's own goes before it."""
+
+
+_DEFAULT_SIZE_GB = _DefaultSize(1.0)
+
+
 class Server:
     """A running server, made by `kvshm.serve`. It exits on `close`, or with this process."""
 
@@ -24,13 +31,14 @@ class Server:
             name = "l1_size_gb" if l1_size_gb is None else "chunk_size"
             raise Error(f"{name} is None; give a number, or leave it out")
         settings = {"l1_size_gb": l1_size_gb, "chunk_size": chunk_size, **options}
+        told = json.dumps([settings, l1_size_gb is not _DEFAULT_SIZE_GB], default=_plain)
         # The child must run this very kvshm, wherever it was imported from.
         start = (
             f"import sys; sys.path[:] = {[str(Path(entry)) for entry in sys.path]!r}; "
             "from kvshm.server.process.child import main; main()"
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-c", start, str(os.getpid()), json.dumps(settings, default=_plain)],
+            [sys.executable, "-c", start, str(os.getpid()), told],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which may still need the server
@@ -71,13 +79,14 @@ def _plain(value: object) -> float | str:
 
 
 def serve(
-    l1_size_gb: float | str = 1.0,
+    l1_size_gb: float | str = _DEFAULT_SIZE_GB,
     chunk_size: int = 256,
     *,
     host: str = "127.0.0.1",
     port: int = 0,
     eviction_policy: str = "LRU",
     eviction_trigger_watermark: float = 1.0,
+    retained_share: float = 0.5,
     keep_l1: str | None = None,
     http_host: str = "127.0.0.1",
     http_port: int = 0,

@@ -23,11 +23,17 @@ from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import KeySegment
 
 if TYPE_CHECKING:
+    from kvshm.server.l2.backend import Backend
     from kvshm.server.l2.tier import Tier
 
 
 def assemble(
-    config: Config, key: KeySegment, l1: L1, runtime: ServerRuntime, keeper: Keeper | None = None
+    config: Config,
+    key: KeySegment,
+    l1: L1,
+    runtime: ServerRuntime,
+    keeper: Keeper | None = None,
+    l2_backend: "Backend | None" = None,
 ) -> Service:
     """Return a service that is ready for requests. Features are called in the order given here."""
     cache = Cache(policy_named(config.eviction_policy))
@@ -36,25 +42,36 @@ def assemble(
     service = Service(cache, sessions, l1, runtime, config.chunk_size, l2_deadline_s)
 
     report = StatusReport(config, cache, l1, sessions)
-    retentions = Retentions(cache, sessions, runtime.clock)
+    retentions = Retentions(
+        cache, sessions, runtime.clock, lambda: config.retained_share * l1.capacity_bytes
+    )
     service.plug_in(report)
     service.plug_in(retentions)
     service.plug_in(AnnouncedStores(cache, sessions, runtime.clock))
     service.plug_in(Removals(cache, sessions))
     if keeper:
         service.plug_in(keeper.adopt(key, cache, sessions, report.models, retentions))
-    l2 = None if config.l2_url is None else _open_l2(config, cache, l1, runtime.post)
+    l2 = _tier(config, l2_backend, cache, l1, runtime.post) if l2_backend else None
     if l2:
         service.plug_in(l2)
     service.plug_in(Clearing(cache.index, report.models, report.misses, l2, runtime.post))
     return service
 
 
-def _open_l2(config: Config, cache: Cache, l1: L1, post: Post) -> "Tier":
+def open_l2_backend(config: Config) -> "Backend | None":
+    """Open what `--l2` names. This is apart from `assemble`, as it may refuse the start."""
+    if config.l2_url is None:
+        return None
     try:
-        from kvshm.server.l2.tier import Tier  # its packages are an extra
+        from kvshm.server.l2.tier import open_backend  # its packages are an extra
     except ModuleNotFoundError as error:
         raise Error(
             f"--l2 needs the package {error.name}; install kvshm with its extra, kvshm[l2]"
         ) from None
-    return Tier(config, cache, l1, post)
+    return open_backend(config.l2_url, config.l2_size_gb)
+
+
+def _tier(config: Config, backend: "Backend", cache: Cache, l1: L1, post: Post) -> "Tier":
+    from kvshm.server.l2.tier import Tier
+
+    return Tier(config, backend, cache, l1, post)

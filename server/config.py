@@ -29,6 +29,9 @@ class Config:
     l2_deadline_s: float = 0.5
     eviction_policy: str = "LRU"
     keep_l1: str | None = None  # the name under which the pool outlives this server
+    retained_share: float = 0.5
+    is_size_given: bool = True  # if not, `l1_size_gb` is a default, and a kept pool's size wins
+    kept_bytes: int | None = None  # the size of the kept pool that this server has found
     parent_pid: int | None = None  # exit when this process does
 
     def __post_init__(self) -> None:
@@ -44,6 +47,11 @@ class Config:
         if not 0 < self.watermark <= 1:
             raise Error(
                 f"--eviction-trigger-watermark is {self.watermark}; give a share above 0, up to 1.0"
+            )
+        if not 0 <= self.retained_share <= 1:
+            raise Error(
+                f"--retained-share is {self.retained_share}; give a share of L1 from 0 to 1, "
+                "such as 0.5"
             )
         if self.l2_size_gb is not None and not (self.l2_url and 0 < self.l2_size_gb < math.inf):
             raise Error("--l2-size-gb needs a size above 0, and a directory in --l2")
@@ -65,6 +73,8 @@ class Config:
     @property
     def pool_bytes(self) -> int:
         """The size of the pool. It ends at the watermark, as the rest would never be used."""
+        if self.kept_bytes and not self.is_size_given:
+            return self.kept_bytes
         size_bytes = max(MIN_POOL_BYTES, self.l1_size_gb * (1 << 30)) * self.watermark
         return math.ceil(size_bytes / 4096) * 4096
 

@@ -30,8 +30,8 @@ def check_room(size_bytes: int, after_reclaim: bool, had_bytes: int = 0) -> None
     """
     deadline = time.monotonic() + (_RECLAIM_WAIT_S if after_reclaim else _RESTART_WAIT_S)
     while had_bytes < size_bytes:
-        tightest = min(room.limits())
-        room_bytes = tightest.room_bytes + had_bytes
+        tightest = min(limit.with_kept(had_bytes) for limit in room.limits())
+        room_bytes = tightest.room_bytes
         if room_bytes >= size_bytes + _HEADROOM_BYTES:
             return
         if time.monotonic() >= deadline:

@@ -15,6 +15,7 @@ import re
 import secrets
 import struct
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from msgspec import Struct, msgpack
 
 from kvshm.shm_layout import key, segment
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.pool import SLICE_BYTES
+from kvshm.shm_layout.pool import SLICE_BYTES, Pool
 from kvshm.shm_layout.records import Records, Unusable
 from kvshm.shm_layout.segment import HEADER_BYTES, Kind
 
@@ -30,6 +31,7 @@ EVERY_SESSION = 0
 
 _FILE = re.compile(r"kvshm-kept-(.+)\.(?:l1|entries|holds|([0-9a-f]{16})\.key)")
 _POOL_HEADER = struct.Struct("<16xQ40xQQ")  # epoch, ready_bytes, id
+_SIZES, _SIZES_OFFSET = struct.Struct("<Q32xQ"), 24  # the size, and ready_bytes
 _ID_OFFSET = 72
 _HANDOVER_WAIT_S = 2.0  # a process with a large pool takes a while to end
 
@@ -76,13 +78,28 @@ Annotation = SettingsRecord | LabelRecord | RetentionRecord
 encode = msgpack.Encoder().encode
 
 
-class Opened(NamedTuple):
+@dataclass
+class Opened:
     """A kept pool's files, opened, with their headers checked."""
 
+    size_bytes: int
     ready_bytes: int
+    file_bytes: int  # of payload: the largest size that the pool has had
     entries: Records
     leases: Records
     keys: dict[int, key.KeySegment]  # by epoch
+
+    @property
+    def leasable_bytes(self) -> int:
+        """How far a lease can reach. It may be from before the pool shrank."""
+        return self.file_bytes if self.ready_bytes == self.size_bytes else self.ready_bytes
+
+
+class _PoolHeader(NamedTuple):
+    size_bytes: int
+    ready_bytes: int
+    file_bytes: int
+    pool_id: int
 
 
 class Files:
@@ -143,28 +160,52 @@ class OwnedFiles(Files):
                 )
             time.sleep(0.02)
 
-    def open(self, size_bytes: int) -> Opened:
-        """Raises `Unusable` if the files are missing or damaged, or the pool has another size."""
+    def size_bytes(self) -> int | None:
+        """The pool's size, if there is one and its header can be read."""
+        with contextlib.suppress(Unusable):
+            return self._read_header().size_bytes
+        return None
+
+    def open(self) -> Opened:
+        """Raises `Unusable` if the files are missing or damaged."""
+        size_bytes, ready_bytes, file_bytes, pool_id = self._read_header()
         try:
-            with open(self.pool, "rb") as file:
-                header, file_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
             leases_fd = os.open(self.leases, os.O_RDWR)
-        except FileNotFoundError as error:
-            raise Unusable(f"{error.filename} is missing") from None
-        epoch, ready_bytes, pool_id = _POOL_HEADER.unpack_from(header.ljust(HEADER_BYTES))
-        try:
-            found_bytes = segment.check_header(header, file_bytes, Kind.POOL, epoch)
-        except Error:
-            raise Unusable("its header is damaged, or of an unknown version") from None
-        entries = Records(self._fd, Kind.ENTRIES, pool_id, found_bytes)
-        leases = Records(leases_fd, Kind.LEASES, pool_id, found_bytes)
-        if found_bytes != size_bytes:
-            raise Unusable(f"it has {found_bytes} bytes, and --l1-size-gb gives {size_bytes}")
+        except FileNotFoundError:
+            raise Unusable(f"{self.leases} is missing") from None
+        entries = Records(self._fd, Kind.ENTRIES, pool_id, size_bytes)
+        leases = Records(leases_fd, Kind.LEASES, pool_id, size_bytes)
         is_whole_slices = ready_bytes == size_bytes or not ready_bytes % SLICE_BYTES
         if ready_bytes > min(size_bytes, self.taken_bytes()) or not is_whole_slices:
             raise Unusable("some of its pages are gone")
         keys = {it: key.KeySegment(os.open(self.key(it), os.O_RDWR), it) for it in self.epochs()}
-        return Opened(ready_bytes, entries, leases, keys)
+        return Opened(size_bytes, ready_bytes, file_bytes, entries, leases, keys)
+
+    def map(self, size_bytes: int) -> Pool:
+        with open(self.pool, "r+b") as file:
+            return Pool(file.fileno(), size_bytes)
+
+    def set_size(self, opened: Opened, size_bytes: int, ready_bytes: int) -> None:
+        """Give the pool a size and make so much of it ready. The file never gets shorter."""
+        file_bytes = max(size_bytes, opened.file_bytes)
+        with open(self.pool, "r+b") as file:
+            fd = file.fileno()
+            if ready_bytes > opened.ready_bytes:
+                segment.reserve(fd, opened.ready_bytes, ready_bytes - opened.ready_bytes)
+            os.ftruncate(fd, HEADER_BYTES + file_bytes)
+            # In one write, so that no kill leaves one of them changed without the other.
+            os.pwrite(fd, _SIZES.pack(size_bytes, ready_bytes), _SIZES_OFFSET)
+        opened.size_bytes, opened.ready_bytes = size_bytes, ready_bytes
+        opened.file_bytes = file_bytes
+        opened.entries.note_pool_size(size_bytes)
+        opened.leases.note_pool_size(size_bytes)
+
+    def free_pages(self, starts: list[int], ends: list[int]) -> None:
+        """Punch holes in the pool's payload, unless the name has passed to another pool."""
+        with contextlib.suppress(FileNotFoundError), open(self.pool, "r+b") as file:
+            if self.is_own():
+                for start, end in zip(starts, ends, strict=True):
+                    segment.punch(file.fileno(), start, end - start)
 
     def create(self, size_bytes: int) -> None:
         """Make an empty pool, after `discard`. It counts only once the last header is written."""
@@ -188,3 +229,16 @@ class OwnedFiles(Files):
     def is_own(self) -> bool:
         """False if someone has removed the files, since the name may be another server's by now."""
         return os.fstat(self._fd).st_nlink > 0
+
+    def _read_header(self) -> _PoolHeader:
+        try:
+            with open(self.pool, "rb") as file:
+                header, file_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
+        except FileNotFoundError:
+            raise Unusable(f"{self.pool} is missing") from None
+        epoch, ready_bytes, pool_id = _POOL_HEADER.unpack_from(header.ljust(HEADER_BYTES))
+        with contextlib.suppress(Error):
+            size_bytes = segment.check_header(header, file_bytes, Kind.POOL, epoch)
+            if size_bytes and not size_bytes % HEADER_BYTES:  # a pool is whole pages
+                return _PoolHeader(size_bytes, ready_bytes, file_bytes - HEADER_BYTES, pool_id)
+        raise Unusable("its header is damaged, or of an unknown version")

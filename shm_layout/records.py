@@ -28,6 +28,7 @@ GROWTH_BYTES = 64 << 10
 SPARE_BYTES = 64 << 10  # of /dev/shm that records leave free, so that the next server can start
 
 _HEADER = struct.Struct("<8sIIQQ")
+_POOL_BYTES_WORD = 3
 _LENGTH_WORD = 4  # of the header: the file has been at least this long
 
 
@@ -43,10 +44,10 @@ class Records:
         header = os.pread(fd, HEADER_BYTES, 0)
         if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
             raise Unusable("its records have no header")
-        _, version, *found = _HEADER.unpack_from(header)
+        _, version, *found, _ = _HEADER.unpack_from(header)
         if version != VERSION:
             raise Unusable(f"its records have version {version}, and this release reads {VERSION}")
-        if found != [kind, pool_id, pool_bytes]:
+        if found != [kind, pool_id]:
             raise Unusable("its records do not match it")
         self._fd, self._cell_bytes = fd, CELL_BYTES[kind]
         self._room_bytes = self._cell_bytes - 16
@@ -59,6 +60,7 @@ class Records:
         self._bytes = mmap.mmap(fd, size_bytes)
         self.words = memoryview(self._bytes).cast("Q")  # a stamp is at its record's place + 1
         self.words[_LENGTH_WORD] = size_bytes
+        self.note_pool_size(pool_bytes)
 
     @staticmethod
     def begin(fd: int, kind: Kind, pool_id: int, pool_bytes: int) -> None:
@@ -66,9 +68,14 @@ class Records:
         header = _HEADER.pack(MAGIC, VERSION, kind, pool_id, pool_bytes)
         os.pwrite(fd, header.ljust(HEADER_BYTES, b"\0"), 0)
 
+    def note_pool_size(self, pool_bytes: int) -> None:
+        """The pool's own header is what counts. Release 0.2.0 wants this one to agree with it."""
+        self.words[_POOL_BYTES_WORD] = pool_bytes
+
     def scan(self) -> tuple[dict[int, bytes], list[int]]:
         """The sound records, and the damaged cells. Those stay as they are until erased."""
         words, records, damaged = self.words, {}, []
+        self._free, self._rest = [], {}
         places = range(HEADER_BYTES // 8, len(words), self._cell_bytes // 8)
         for place in places:
             if words[place] == FREE:

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,15 @@ class Limit(NamedTuple):
     room_bytes: int
     name: str
     remedy: str
+    shared_bytes: int = sys.maxsize  # the most shared memory that counts against it now
+
+    def with_kept(self, kept_bytes: int) -> "Limit":
+        """The bound on a pool that takes a kept one's place.
+
+        A kept pool's pages stay charged to the cgroup that reserved them. In a new container they
+        take nothing from the limit, and so they give nothing back.
+        """
+        return self._replace(room_bytes=self.room_bytes + min(kept_bytes, self.shared_bytes))
 
 
 def limits() -> list[Limit]:
@@ -55,19 +65,22 @@ def _cgroup_limits() -> Iterator[Limit]:
         # Any ancestor can set the limit, and a container sees its own group as the root.
         own = Path(path.lstrip("/"))
         for group, limit_file in itertools.product((own, *own.parents), kinds):
-            room = _cgroup_room(root / group, limit_file, *usage)
-            if room is not None:
-                yield Limit(room, *kinds[limit_file])
+            if found := _cgroup_room(root / group, limit_file, *usage):
+                room_bytes, shared_bytes = found
+                yield Limit(room_bytes, *kinds[limit_file], shared_bytes)
 
 
-def _cgroup_room(group: Path, limit_file: str, usage_file: str, prefix: str) -> int | None:
+def _cgroup_room(
+    group: Path, limit_file: str, usage_file: str, prefix: str
+) -> tuple[int, int] | None:
+    """The bytes that a group has left, and those of the shared memory that is charged to it."""
     try:
         limit, usage = (int((group / file).read_text()) for file in (limit_file, usage_file))
         stat = _table(group / "memory.stat")
     except (OSError, ValueError):  # no such group here, or "max"
         return None
     page_cache = sum(stat.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
-    return max(0, limit - usage + page_cache)
+    return max(0, limit - usage + page_cache), stat.get(f"{prefix}shmem", 0)
 
 
 def _table(path: Path) -> dict[str, int]:

@@ -4,10 +4,12 @@
     | magic  | version | kind | epoch | payload_bytes | (reserved) | kind's fields | payload ...
 
 Integers are little-endian. A segment belongs to one epoch and is never shrunk or reused, since
-either would kill a process that still maps it. Only a kept pool passes to a later epoch.
+either would kill a process that still maps it. Only a kept pool passes to a later epoch. If it is
+made smaller, its file keeps its length, and has holes past the payload.
 """
 
 import contextlib
+import ctypes
 import enum
 import os
 import struct
@@ -24,6 +26,10 @@ FIELDS_OFFSET = 64
 HEADER_BYTES = 4096
 
 _HEADER = struct.Struct("<8sIIQQ")
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with FALLOC_FL_KEEP_SIZE
+
+_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+_fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 class Kind(enum.IntEnum):
@@ -52,11 +58,6 @@ def create(name: str, kind: Kind, epoch: int, payload_bytes: int, gid: int | Non
     except OSError as error:
         os.close(fd)
         unlink(name)
-        if gid is not None and isinstance(error, PermissionError):
-            raise Error(
-                f"this user may not share memory with group {gid}; join that group, "
-                "or give --shm-group one of yours"
-            ) from error
         raise _cannot_create(error) from error
     return fd
 
@@ -81,6 +82,24 @@ def reserve(fd: int, offset: int, size_bytes: int) -> None:
         os.posix_fallocate(fd, HEADER_BYTES + offset, size_bytes)
     except OSError as error:
         raise _cannot_create(error) from error
+
+
+def punch(fd: int, offset: int, size_bytes: int) -> None:
+    """Free payload pages. Unlike a shorter file, a hole harms no process that maps it."""
+    if _fallocate(fd, _PUNCH_HOLE, HEADER_BYTES + offset, size_bytes):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def check_group(gid: int | None) -> None:
+    """Raise unless this user may share segments with a group."""
+    with open(os.memfd_create("kvshm-group")) as file:
+        try:
+            share(file.fileno(), gid)
+        except OSError:
+            raise Error(
+                f"this user may not share memory with group {gid}; join that group, "
+                "or give --shm-group one of yours"
+            ) from None
 
 
 def share(file: int | Path, gid: int | None) -> None:
@@ -122,7 +141,7 @@ def check_header(header: bytes, file_bytes: int, kind: Kind, epoch: int) -> int:
             f"has memory layout {version}, but this side reads layout {VERSION}; "
             "install the same kvshm release on both sides"
         )
-    if (found_kind, found_epoch, HEADER_BYTES + payload_bytes) != (kind, epoch, file_bytes):
+    if (found_kind, found_epoch) != (kind, epoch) or file_bytes < HEADER_BYTES + payload_bytes:
         raise Error("does not match its header; restart the server")
     return int(payload_bytes)
 

@@ -32,10 +32,15 @@ def server(
     host: Annotated[str, _option("ADDRESS", "Where to listen, or ipc:///PATH.")] = "localhost",
     port: Annotated[str, _option("PORT", "0 takes a free one.")] = str(DEFAULT_PORT),
     chunk_size: Annotated[str, _option("TOKENS", "The cache's unit.")] = "256",
-    l1_size_gb: Annotated[str, _option("SIZE", "The pool: GiB, or such as 512MiB.")] = "4",
+    l1_size_gb: Annotated[
+        str, _option("SIZE", "The pool: GiB, or such as 512MiB. If left out, a kept pool's size.")
+    ] = "4",
     keep_l1: Annotated[str | None, _option("NAME", "Keep the pool for the next server.")] = None,
     eviction_policy: Annotated[str, _option("NAME", "LRU or adaptive.")] = "LRU",
     eviction_trigger_watermark: Annotated[str, _option("SHARE", "How much of L1 to use.")] = "1.0",
+    retained_share: Annotated[
+        str, _option("SHARE", "The most of L1 for retained prompts.")
+    ] = "0.5",
     http_host: Annotated[str, _option("ADDRESS", "Where to serve HTTP.")] = "127.0.0.1",
     http_port: Annotated[str, _option("PORT", "For health and metrics; 0 is off.")] = _HTTP_PORT,
     shm_group: Annotated[str | None, _option("GROUP", "Let its users connect.")] = None,
@@ -51,7 +56,8 @@ def server(
     from kvshm.server.process.main import run
     from kvshm.server.process.options import Options, flag_of
 
-    options = Options(context.params)
+    source = context.get_parameter_source("l1_size_gb")
+    options = Options(context.params, is_size_given=bool(source and source.name != "DEFAULT"))
     notices, faults = lmcache_flags.explain(context.args, map(flag_of, context.params))
     faults = options.faults + faults
     if faults:

@@ -94,6 +94,8 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     if report["lookup_tokens_total"]:
         yield "Pool size", _what_memory_buys(report["hit_rate_by_size"], capacity)
     yield "L1", f"{size(used)} of {size(capacity)} used ({_share(used, capacity)})"
+    if retained := report["retained_bytes"]:
+        yield "Retained", f"{size(retained)} ({_share(retained, capacity)} of L1)"
     if report["ready_bytes"] < capacity:
         yield "Reserved", f"{size(report['ready_bytes'])} so far"
     if report["pinning_failure"]:

@@ -1,10 +1,11 @@
-"""Claims a kept pool's name, and adopts the pool or begins anew.
+"""Claims a kept pool's name, and adopts the pool, resizes it or begins anew.
 
 The server may be killed between any two lines here, and the next one must still find right bytes or
 none.
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from kvshm.server.cache.cache import Cache
 from kvshm.server.cache.index import Index
 from kvshm.server.config import Config
-from kvshm.server.keep import entry_records
+from kvshm.server.keep import entry_records, lease_records, resizing
 from kvshm.server.keep.annotation_records import AnnotationRecorder
 from kvshm.server.keep.lease_records import InheritedLeases, LeaseRecorder
 from kvshm.server.keep.recovery import Recovered
@@ -29,36 +30,41 @@ log = logging.getLogger(__name__)
 
 
 class Keeper:
-    """Takes a kept pool through a server's start: first `open_pool`, and then `adopt`."""
+    """Takes a kept pool through a server's start: `inspect`, `open_pool`, and then `adopt`.
 
+    Only the last two change the pool, so whatever else can refuse the start goes before them.
+    """
+
+    _found: Recovered | Unusable
     _recovered: Recovered
 
     def __init__(self, config: Config) -> None:
-        self._config, self._name = config, config.kept_name or ""
+        """Claim the name. From here on `config` is the one to use, as it knows the pool's size."""
+        self._name = config.kept_name or ""
         with self._explained():
             self._files = OwnedFiles(self._name)
+            self.config = dataclasses.replace(config, kept_bytes=self._files.size_bytes())
 
-    def open_pool(self, after_reclaim: bool) -> Path:
-        """Check the pool that is there, or else replace it by an empty one. Return its path."""
-        files, size_bytes = self._files, self._config.pool_bytes
-        # First, so that a size that was mistyped and can never fit costs nothing.
-        had_bytes = files.taken_bytes()
-        check_room(size_bytes, after_reclaim, had_bytes)
+    def inspect(self, after_reclaim: bool) -> None:
+        """Read the pool that is there, and raise unless the wanted size fits in its place."""
         with self._explained():
+            check_room(self.config.pool_bytes, after_reclaim, self._files.taken_bytes())
             try:
-                self._recovered = Recovered(files.open(size_bytes))
-                self._unlink_unneeded_keys()
-                return files.pool
+                self._found = Recovered(self._files.open())
             except Unusable as reason:
-                if files.pool.exists():
-                    log.warning(
-                        "unlinked the kept pool %r, as %s; starting empty", self._name, str(reason)
-                    )
-            files.discard()
-            check_room(size_bytes, after_reclaim or had_bytes > 0)
-            files.create(size_bytes)
-            self._recovered = Recovered(files.open(size_bytes))
-            return files.pool
+                self._found = Unusable(*reason.args)  # without the frames, which hold its records
+
+    def open_pool(self) -> Path:
+        """Give the pool the wanted size, or replace it if it is unusable. Return its path."""
+        found = self._found
+        del self._found
+        with self._explained():
+            self._recovered = self._replaced(found) if isinstance(found, Unusable) else found
+            lease_records.settle(self._recovered)
+            if self._recovered.opened.size_bytes != self.config.pool_bytes:
+                self._resize()
+            self._unlink_unneeded_keys()
+        return self._files.pool
 
     def adopt(
         self,
@@ -84,9 +90,7 @@ class Keeper:
         for orphan in orphans:
             index.drop(orphan)
         annotations = AnnotationRecorder(recovered.opened.entries)
-        annotations.resume(
-            recovered.annotations, index, models, retentions, self._config.chunk_size
-        )
+        annotations.resume(recovered.annotations, index, models, retentions, self.config.chunk_size)
         sessions.recorder = LeaseRecorder(recovered.opened.leases, key.epoch, cache)
         inherited.tick()
         self._report(recovered, index, inherited.clients)
@@ -98,11 +102,32 @@ class Keeper:
             self._files.discard()
             self._files.entries.unlink()
 
+    def _replaced(self, reason: Unusable) -> Recovered:
+        files, had_pages = self._files, self._files.taken_bytes() > 0
+        if files.pool.exists():
+            log.warning("unlinked the kept pool %r, as %s; starting empty", self._name, str(reason))
+        files.discard()
+        check_room(self.config.pool_bytes, after_reclaim=had_pages)  # clients may still map them
+        files.create(self.config.pool_bytes)
+        return Recovered(files.open())
+
+    def _resize(self) -> None:
+        opened, size_bytes = self._recovered.opened, self.config.pool_bytes
+        had_chunks = len(self._recovered.stored)
+        log.info(
+            "resizing the kept pool %r from %s to %s",
+            self._name,
+            gib(opened.size_bytes),
+            gib(size_bytes),
+        )
+        resizing.resize(self._files, self._recovered, size_bytes, self.config.retained_share)
+        self._recovered = Recovered(opened)
+        if dropped := had_chunks - len(self._recovered.stored):
+            log.warning("dropped %d of its %d chunks, which no longer fit", dropped, had_chunks)
+
     def _unlink_unneeded_keys(self) -> None:
         """Free the key segments that no lease names, since the new one needs a page of /dev/shm."""
         recovered = self._recovered
-        if recovered.damaged_leases:  # which may be of any epoch
-            return
         needed = {record.epoch for record in recovered.leases.values()}
         for epoch in recovered.opened.keys.keys() - needed:
             recovered.opened.keys.pop(epoch).close()

@@ -1,7 +1,8 @@
 """Keeps space that another process may touch out of use, whichever server lent it.
 
 A lease is recorded before the reply that grants it, and erased when it ends. A server that finds an
-earlier one's record leases what that covers, until the lock of the client's session has gone.
+earlier one's record leases what that covers, until the lock of the client's session has gone. Where
+the pool has shrunk, such a lease may lie past its end, and then keeps those pages from being freed.
 """
 
 import logging
@@ -15,12 +16,14 @@ import numpy as np
 from kvshm.server.cache.cache import Cache, Lease
 from kvshm.server.cache.index import Entry, Index
 from kvshm.server.feature import Feature
-from kvshm.server.keep.recovery import Recovered, runs
+from kvshm.server.keep.recovery import Recovered, gaps, runs
 from kvshm.shm_layout import arena
 from kvshm.shm_layout.errors import Error
-from kvshm.shm_layout.kept import EVERY_SESSION, Files, LeaseRecord, encode
+from kvshm.shm_layout.kept import EVERY_SESSION, LeaseRecord, OwnedFiles, encode
+from kvshm.shm_layout.key import KeySegment
 from kvshm.shm_layout.records import Records
 from kvshm.transport.copy.plan import Direction
+from kvshm.transport.lane import start_thread
 from kvshm.transport.protocol.leasing import DMA_GRACE_S
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,50 @@ class LeaseRecorder:
             ) from None
 
 
+def settle(recovered: Recovered) -> None:
+    """Make the records of earlier servers' leases say what must still be honoured."""
+    opened = recovered.opened
+    if recovered.damaged_leases:
+        _lease_everything(recovered)
+    for place, record in list(recovered.leases.items()):
+        if not (record.dma or _is_alive(opened.keys[record.epoch], record.session)):
+            opened.leases.erase(place)
+            del recovered.leases[place]
+
+
+def _lease_everything(recovered: Recovered) -> None:
+    """Lease the whole pool to all old sessions, as a damaged record could have been any lease.
+
+    The new records are written before the damaged ones are erased.
+    """
+    log.warning(
+        "a record of who uses the kept pool is damaged, so none of its space is reused until "
+        "every client of the earlier servers has let go; resume or kill any that is stopped"
+    )
+    opened = recovered.opened
+    for epoch in opened.keys:
+        everything = arena.EXTENT.pack(0, opened.leasable_bytes)
+        record = LeaseRecord(epoch, EVERY_SESSION, True, everything)
+        recovered.leases[opened.leases.write(encode(record))] = record
+    for place in recovered.damaged_leases:
+        opened.leases.erase(place)
+
+
+def _is_alive(key: KeySegment, session: int) -> bool:
+    return key.has_sessions() if session == EVERY_SESSION else key.is_alive(session)
+
+
+def _free_pages(files: OwnedFiles, starts: list[int], ends: list[int]) -> None:
+    try:
+        files.free_pages(starts, ends)
+    except OSError as error:
+        log.warning(
+            "the kept pool has shrunk, but still takes its old memory (%s); to get that back, "
+            "free the pool as `kvshm doctor` says",
+            error.strerror,
+        )
+
+
 class _Borrower(NamedTuple):
     """A session of an earlier server, and whether DMA may write to what it has leased."""
 
@@ -69,14 +116,12 @@ class InheritedLeases(Feature):
     """The leases that earlier servers granted. Each ends when its client has let go or died."""
 
     def __init__(
-        self, files: Files, recovered: Recovered, index: Index, entries: list[Entry]
+        self, files: OwnedFiles, recovered: Recovered, index: Index, entries: list[Entry]
     ) -> None:
         """`entries` are the index's, in the order of their records."""
-        self._files, self._index = files, index
+        self._files, self._opened, self._index = files, recovered.opened, index
         self._file, self._keys = recovered.opened.leases, recovered.opened.keys
         self._spaces: dict[_Borrower, _Space] = {}
-        if recovered.damaged_leases:
-            self._lease_everything(recovered)
         for place, record in recovered.leases.items():
             space = self._spaces.setdefault(
                 _Borrower(record.epoch, record.session, record.dma), _Space()
@@ -84,17 +129,16 @@ class InheritedLeases(Feature):
             space.places.append(place)
             space.extents.append(record.extents)
         self._share_out(recovered, entries)
+        self._free_tail()
 
     @property
     def clients(self) -> int:
         return len({(borrower.epoch, borrower.session) for borrower in self._spaces})
 
     def tick(self) -> None:
-        now = time.monotonic()
+        now, borrowers = time.monotonic(), len(self._spaces)
         for borrower, space in list(self._spaces.items()):
-            key, session = self._keys[borrower.epoch], borrower.session
-            is_alive = key.has_sessions() if session == EVERY_SESSION else key.is_alive(session)
-            if is_alive:
+            if _is_alive(self._keys[borrower.epoch], borrower.session):
                 continue
             space.dead_since = min(space.dead_since, now)
             if now >= space.dead_since + (DMA_GRACE_S if borrower.dma else 0):
@@ -102,26 +146,19 @@ class InheritedLeases(Feature):
                     self._file.erase(place)
                 for entry in space.leased:
                     self._index.unlease(entry)
+        if len(self._spaces) < borrowers:
+            self._free_tail()
         for epoch in self._keys.keys() - {borrower.epoch for borrower in self._spaces}:
             self._keys.pop(epoch).close()
             self._files.key(epoch).unlink(missing_ok=True)
 
-    def _lease_everything(self, recovered: Recovered) -> None:
-        """Lease the whole pool to all old sessions, as a damaged record could have been any lease.
-
-        The new records are written before the damaged ones are erased.
-        """
-        log.warning(
-            "a record of who uses the kept pool is damaged, so none of its space is reused until "
-            "every client of the earlier servers has let go; resume or kill any that is stopped"
-        )
-        for epoch in self._keys:
-            record = LeaseRecord(
-                epoch, EVERY_SESSION, True, arena.EXTENT.pack(0, recovered.opened.ready_bytes)
-            )
-            recovered.leases[self._file.write(encode(record))] = record
-        for place in recovered.damaged_leases:
-            self._file.erase(place)
+    def _free_tail(self) -> None:
+        """Free the pages past the end of a pool that has shrunk, but for the leased ones."""
+        leased = runs([it for space in self._spaces.values() for it in space.extents])
+        starts, ends = gaps(*leased, self._opened.size_bytes, self._opened.file_bytes)
+        if len(starts):
+            # It can take seconds. Nothing in the tail is ever lent again while this process lives.
+            start_thread("free", _free_pages, self._files, starts.tolist(), ends.tolist())
 
     def _share_out(self, recovered: Recovered, entries: list[Entry]) -> None:
         """Lease what the old leases cover, and give the arena what belongs to nobody.
@@ -130,7 +167,7 @@ class InheritedLeases(Feature):
         part then lies wholly inside or outside of any of them.
         """
         pool, ready_bytes = self._index.arena, recovered.opened.ready_bytes
-        leased = runs([record.extents for record in recovered.leases.values()])
+        leased = np.minimum(recovered.leased_runs(), ready_bytes)
         edges = np.sort(
             np.concatenate([[0, ready_bytes], recovered.starts, recovered.ends, *leased])
         )
@@ -141,7 +178,8 @@ class InheritedLeases(Feature):
         # An entry without a key is a removed one, whose bytes go with its last lease.
         strays: dict[int, Entry] = {}
         for space in self._spaces.values():
-            firsts, lasts = (edges.searchsorted(it).tolist() for it in runs(space.extents))
+            inside = np.minimum(runs(space.extents), ready_bytes)
+            firsts, lasts = edges.searchsorted(inside).tolist()
             for part in set().union(*map(range, firsts, lasts)):
                 if is_unowned[part]:
                     entry = strays.setdefault(part, Entry(b"", parts[part].tobytes(), 0))

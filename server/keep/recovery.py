@@ -41,13 +41,16 @@ class Recovered:
         order = starts.argsort()
         self.starts, self.ends = starts[order], ends[order]
         self.owners = np.arange(len(extents)).repeat(counts)[order]
-        _, leased_ends = runs([record.extents for record in self.leases.values()])
         if (
-            max(ends.max(initial=0), leased_ends.max(initial=0)) > opened.ready_bytes
+            ends.max(initial=0) > opened.ready_bytes
+            or self.leased_runs()[1].max(initial=0) > opened.leasable_bytes
             or (self.starts[1:] < self.ends[:-1]).any()
             or len({it.key for it in self.stored.values()}) < len(self.stored)
         ):
             raise Unusable("its records contradict each other")
+
+    def leased_runs(self) -> tuple[Ints, Ints]:
+        return runs([record.extents for record in self.leases.values()])
 
 
 def runs(extents: list[bytes]) -> tuple[Ints, Ints]:
@@ -55,6 +58,15 @@ def runs(extents: list[bytes]) -> tuple[Ints, Ints]:
     starts, sizes = np.frombuffer(b"".join(extents), "<i8").reshape(-1, 2).T
     unit = arena.ALIGNMENT_BYTES
     return starts // unit * unit, (starts + sizes + unit - 1) // unit * unit
+
+
+def gaps(starts: Ints, ends: Ints, low: int, high: int) -> tuple[Ints, Ints]:
+    """The starts and ends of what some runs leave free from `low` to `high`. They may overlap."""
+    order = starts.argsort()
+    gap_starts = np.maximum.accumulate(np.append(low, ends[order]))
+    gap_ends = np.append(starts[order], high).clip(max=high)
+    is_gap = gap_starts < gap_ends
+    return gap_starts[is_gap], gap_ends[is_gap]
 
 
 def _read(file: Records, kinds: Any) -> tuple[dict[int, Any], list[int]]:

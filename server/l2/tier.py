@@ -35,8 +35,8 @@ FLUSH_S = 5.0
 class Tier(Feature):
     """The feature behind `--l2`. It passes commits to the writer, and misses to the reader."""
 
-    def __init__(self, config: Config, cache: Cache, l1: L1, post: Post) -> None:
-        self._backend = backend = open_backend(config.l2_url or "", config.l2_size_gb)
+    def __init__(self, config: Config, backend: Backend, cache: Cache, l1: L1, post: Post) -> None:
+        self._backend = backend
         self._cache, self._health, self._post = cache, Health(), post
         self._closed_to: Prefixes[bytes] | None = None  # the namespaces that are being cleared
         self._writer = Writer(backend, self._health, cache, l1.pool.array)

@@ -9,7 +9,7 @@ import socketserver
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeVar
@@ -48,8 +48,12 @@ class HttpServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, address: Address, key: KeySegment, loop: Loop, service: Service) -> None:
-        self.key, self.service, self._loop = key, service, loop
+    key: KeySegment
+    service: Service
+
+    def __init__(self, address: Address, loop: Loop) -> None:
+        """Take the port. Connections wait until `serving`."""
+        self._loop = loop
         self._has_asked: dict[socket.socket, bool] = {}  # the open connections, oldest first
         self._lock = threading.Lock()
         numeric = address.resolve()[0]
@@ -61,12 +65,16 @@ class HttpServer(socketserver.ThreadingTCPServer):
                 f"cannot serve HTTP on port {address.port} of {address.host} ({error.strerror}); "
                 "choose another --http-port, or turn HTTP off with --http-port 0"
             ) from None
-        start_thread("http", self.serve_forever)
 
-    def close(self) -> None:
-        self.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread, which otherwise polls
-        self.shutdown()
-        self.server_close()
+    @contextlib.contextmanager
+    def serving(self, key: KeySegment, service: Service) -> Iterator[None]:
+        self.key, self.service = key, service
+        start_thread("http", self.serve_forever)
+        try:
+            yield
+        finally:
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread, which otherwise polls
+            self.shutdown()
 
     def on_loop(self, work: Callable[[], T]) -> T:
         """Run `work` on the loop's thread, and wait for its result. That also shows that the loop

@@ -5,6 +5,7 @@ when the first retention is asked for, so a server that is never asked pays noth
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from kvshm.server.cache.cache import Cache, Lease, tail_first
 from kvshm.server.cache.eviction.retention import OnChange, Retaining
@@ -19,22 +20,35 @@ from kvshm.transport.protocol import messages as m
 class Retentions(Feature):
     """Answers `Retain` and `EndRetention`, and applies the retentions that a store carries."""
 
-    def __init__(self, cache: Cache, sessions: Sessions, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        sessions: Sessions,
+        clock: Callable[[], float],
+        most_bytes: Callable[[], float],
+    ) -> None:
+        """`most_bytes` gives how much of L1 may be retained. With none, retentions are ignored."""
         self.on_change: OnChange = lambda name, seconds, entries: None  # a kept pool sets this
         self._cache, self._sessions, self._clock = cache, sessions, clock
+        self._most_bytes = most_bytes
         self._retaining: Retaining | None = None
 
     def handlers(self) -> Mapping[type, Handler]:
         return {m.Retain: self._on_retain, m.EndRetention: self._on_end}
+
+    def status(self) -> dict[str, Any]:
+        return {"retained_bytes": self._retaining.retained_bytes() if self._retaining else 0}
 
     def store_reserved(self, store: m.Store, lease: Lease) -> None:
         self._retain_prefix(store)
 
     def retain(self, entries: list[Entry], seconds: float, name: str) -> None:
         """Retain entries, given tails first. A name in use gains them, and never loses time."""
+        if not self._most_bytes():
+            return
         if not self._retaining:
             index = self._cache.index
-            self._retaining = Retaining(index.policy, self._clock, self.on_change)
+            self._retaining = Retaining(index.policy, self._most_bytes, self._clock, self.on_change)
             index.replace_policy(self._retaining)
         self._retaining.retain(entries, seconds, name)
 

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    parent_pid, options = int(sys.argv[1]), Options(json.loads(sys.argv[2]))
+    parent_pid, options = int(sys.argv[1]), Options(*json.loads(sys.argv[2]))
     try:
         if options.faults:
             raise Error("\n".join(options.faults))

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Callable
 
 from kvshm.server import l1 as l1_module
-from kvshm.server.assembly import assemble
+from kvshm.server.assembly import assemble, open_l2_backend
 from kvshm.server.config import Config
 from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1, gib
@@ -17,6 +17,7 @@ from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
 from kvshm.server.runtime import ServerRuntime
 from kvshm.shm_layout import key as key_module
+from kvshm.shm_layout import segment
 from kvshm.shm_layout.key import KeySegment
 from kvshm.transport.copy import host_copy
 from kvshm.transport.cuda.copier import copy_mode
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 def run(config: Config, on_ready: Callable[[Address], None] = lambda address: None) -> None:
     """Serve until a signal has come and the sessions have drained. `on_ready` gets the address."""
     gid = config.gid
+    segment.check_group(gid)
     copy_mode()  # a mistyped setting is better found now than at the first GPU worker
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each client takes several descriptors
@@ -36,24 +38,29 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
 
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop(config.address, gid)))
+        # All that can refuse the start comes before the first change to a kept pool.
+        http = config.http_address and stack.enter_context(HttpServer(config.http_address, loop))
         gc.disable()  # while a kept pool's entries are made
         keeper = stack.enter_context(contextlib.closing(Keeper(config))) if config.keep_l1 else None
         reclaimed = key_module.reclaim()
         if reclaimed:
             log.info("reclaimed the shared memory of %d dead servers", reclaimed)
-        kept = keeper.open_pool(after_reclaim=reclaimed > 0) if keeper else None
-        if not kept:
+        if keeper:
+            config = keeper.config
+            keeper.inspect(after_reclaim=reclaimed > 0)
+        else:
             l1_module.check_room(config.pool_bytes, after_reclaim=reclaimed > 0)
+        l2_backend = open_l2_backend(config)
+
+        kept = keeper.open_pool() if keeper else None
         key = stack.enter_context(contextlib.closing(KeySegment.create(gid)))
         stack.callback(key_module.unlink_epoch, key.epoch)
         signals.last_rites = lambda: key_module.unlink_epoch(key.epoch)
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
-        service = assemble(config, key, l1, ServerRuntime(loop.post), keeper)
+        service = assemble(config, key, l1, ServerRuntime(loop.post), keeper, l2_backend)
         stack.callback(service.close)
-        if config.http_address:
-            stack.enter_context(
-                contextlib.closing(HttpServer(config.http_address, key, loop, service))
-            )
+        if http:
+            stack.enter_context(http.serving(key, service))
         l1.start_reserving(lambda: loop.post(service.grow))
         service.grow()
 

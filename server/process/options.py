@@ -49,6 +49,7 @@ _FIELDS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
     "chunk_size": ("chunk_size", _count),
     "eviction_policy": ("eviction_policy", _text),
     "eviction_trigger_watermark": ("watermark", _number),
+    "retained_share": ("retained_share", _number),
     "keep_l1": ("keep_l1", _text),
     "shm_group": ("shm_group", _text),
     "l2": ("l2_url", _text),
@@ -60,8 +61,8 @@ _FIELDS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
 class Options:
     """Parses the options into a `Config`. It collects the faults, so that one start reports all."""
 
-    def __init__(self, given: Mapping[str, object]) -> None:
-        self.config = Config(l1_size_gb=1.0)
+    def __init__(self, given: Mapping[str, object], is_size_given: bool) -> None:
+        self.config = Config(l1_size_gb=1.0, is_size_given=is_size_given)
         self.log_level = "info"
         self.notices: list[str] = []
         self.faults: list[str] = []

@@ -25,6 +25,7 @@ _HELP = {
     "ready_bytes": "Part of L1 whose pages are reserved.",
     "pinned_bytes": "Part of L1 that is page-locked for DMA.",
     "used_bytes": "Part of L1 that holds chunks or is reserved for them.",
+    "retained_bytes": "Part of L1 that holds retained prompts.",
     "chunks": "Chunks in L1.",
     "leased_chunks": "Chunks that a copy or a view keeps from eviction.",
     "clients": "Clients that have registered tensors.",

@@ -94,6 +94,8 @@ class Child:
 class Server(Child):
     """`kvshm server` with 32 MiB, in which traps can be set."""
 
+    size_flags = "--l1-size-gb", 1 / 32
+
     def __init__(self, log_path, kept_name=None):
         self._log_path, self.kept_name = log_path, kept_name
         self._epochs, self.port = [], free_port()
@@ -104,7 +106,7 @@ class Server(Child):
         if self._epochs:
             super().close()
         self._log_path.write_text("")
-        flags = ["--port", self.port, "--http-port", 0, "--l1-size-gb", 1 / 32, *flags]
+        flags = ["--port", self.port, "--http-port", 0, *self.size_flags, *flags]
         flags += ["--keep-l1", self.kept_name] if self.kept_name else []
         super().__init__(_serve, self._log_path, [*map(str, flags)], prepare)
         wait_until(lambda: "listening on" in self.log or not self.is_alive(), WAIT_S)

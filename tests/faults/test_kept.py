@@ -299,16 +299,6 @@ def test_a_pool_that_cannot_be_trusted_makes_way(server, files, writer, reason):
     assert [load(server, prompt) for prompt in range(9000, 9004)] == [8 * CHUNK_TOKENS] * 4
 
 
-def test_another_size_starts_empty_and_harms_no_view(server, files):
-    with Engine(server.url) as viewer, viewer.client.view(tokens(1)) as chunks:
-        digest = bytes_of(chunks)
-        restart(server, "--l1-size-gb", 1 / 16)
-        assert re.search("unlinked the kept pool.*--l1-size-gb.*starting empty", server.log)
-        assert viewer.load(1) == 0
-        churn(viewer)
-        assert bytes_of(chunks) == digest
-
-
 @full
 def test_a_start_that_is_refused_loses_nothing_and_leaves_nothing(server, files):
     server.terminate()

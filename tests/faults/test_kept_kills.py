@@ -4,6 +4,7 @@ The server's main thread is traced, and looks at the files between any two lines
 scene again and again, with one more change allowed each time, until the server lives through it.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -17,12 +18,16 @@ from kvshm.shm_layout.kept import Files
 from tests.faults import traps
 from tests.faults.engine import (
     CHUNK_TOKENS,
+    CHURNED,
     MAPPED,
     PROMPT_TOKENS,
     Engine,
     assert_pool_is_whole,
+    bytes_of,
     churn,
     method,
+    own,
+    tokens,
 )
 from tests.support.kept import files_of
 from tests.support.servers import wait_until
@@ -31,6 +36,7 @@ STRIDES = [pytest.param(11, id="sample"), pytest.param(1, id="every", marks=pyte
 pytestmark = [pytest.mark.parametrize("stride", STRIDES), pytest.mark.timeout(600)]
 
 _fuse = None
+_views, _view = contextlib.ExitStack(), None  # of a child
 
 
 class Fuse:
@@ -47,8 +53,13 @@ class Fuse:
 def state_of(name):
     state = {}
     for path in files_of(name):
+        is_pool = path.suffix == ".l1"
         with open(path, "rb") as file:
-            state[path] = path.stat().st_nlink, file.read(4096 if path.suffix == ".l1" else -1)
+            stat = path.stat()
+            state[path] = [stat.st_nlink, stat.st_size, file.read(4096 if is_pool else -1)]
+            if is_pool:  # and the start of each chunk, for those that a resize moves
+                starts = range(4096, stat.st_size, 1 << 20)
+                state[path] += [os.pread(file.fileno(), 8, start) for start in starts]
     return state
 
 
@@ -141,13 +152,91 @@ def test_a_kill_in_an_adoption(server, start_client, stride, damaged):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("size_mib", [32, 96])
+def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
+    """A reader and a writer are stopped across it, on each side of the smaller pool's end."""
+    old_size, new_size = ("--l1-size-gb", "40MiB"), ("--l1-size-gb", f"{size_mib}MiB")
+    server.start(*old_size)
+    writers, viewers = [], []
+
+    def stop_a_writer(prompt):
+        writers.append(writer := start_client(MAPPED))
+        writer.run(traps.arm, "copying", "store")
+        writer.begin(method("attempt"), ("register",), ("store", prompt, 2))
+        wait_until(writer.is_stopped)
+
+    stop_a_writer(20)
+    with Engine(server.url) as engine:
+        for prompt, chunks in (1, 2), (2, 9), (3, 9), (4, 9), (5, 4), (6, 3):  # 5 has the new end
+            engine.store(prompt, chunks)
+    stop_a_writer(21)
+    for prompt in 1, 6:
+        viewers.append(viewer := start_client(MAPPED))
+        viewer.run(method("register"))
+        viewer.run(open_view, prompt)
+        viewer.pause()
+    server.kill()
+    files = Files(server.kept_name)
+    left = {path: path.read_bytes() for path in (files.entries, files.leases, files.pool)}
+    names = set(files_of(server.kept_name))
+    leased = [slice(4096 + (start << 20), 4096 + (end << 20)) for start, end in ((0, 4), (35, 40))]
+    whole = {1: 2, 3: 9, 4: 9, 5: 4, 6: 3}
+
+    for changes in itertools.count(1, stride):
+        for path in set(files_of(server.kept_name)) - names:
+            path.unlink()
+        for path, contents in left.items():
+            path.write_bytes(contents)  # in place, as the stopped clients map the pool
+        fuse = functools.partial(trace, server.kept_name, changes)
+        survived = server.launch(*new_size, prepare=fuse)
+        # The next server may go on with the resize, or go back.
+        server.start(*(new_size if survived or changes % 2 else old_size))
+        assert "adopted" in server.log and "damaged" not in server.log
+        with Engine(server.url) as engine:
+            lost = [it for it in whole if engine.load(it) != whole[it] * CHUNK_TOKENS]
+            engine.load(2)
+            assert len(lost) <= (not survived), "only the entry that was being recorded may go"
+            churn(engine)
+        pool = files.pool.read_bytes()
+        assert all(pool[part] == left[files.pool][part] for part in leased)
+        if survived:
+            break
+        server.kill()
+    assert changes > (20 if size_mib < 40 else 3)
+
+    for client in *writers, *viewers:
+        client.resume()
+    for writer in writers:
+        writer.result()
+    assert all(viewer.run(close_view) for viewer in viewers)
+    with Engine(server.url) as engine:
+        assert engine.load(CHURNED[-1]) == 8 * CHUNK_TOKENS
+    wait_until(lambda: files.taken_bytes() <= (size_mib + 2) << 20)
+    wait_until(lambda: server.status()["leased_chunks"] == 0)
+
+
+def open_view(prompt):
+    global _view
+    chunks = _views.enter_context(own().client.view(tokens(prompt)))
+    _view = chunks, bytes_of(chunks)
+
+
+def close_view():
+    """Return whether its bytes are as they were."""
+    with _views:
+        chunks, digest = _view
+        return bytes_of(chunks) == digest
+
+
+@pytest.mark.full
 def test_a_kill_while_one_pool_makes_way_for_another(server, stride):
     for changes in itertools.count(1, stride):
         with Engine(server.url) as engine:
             assert engine.load(1) in (0, PROMPT_TOKENS)
             engine.store(1)
-        fuse = functools.partial(trace, server.kept_name, changes)
-        if server.launch("--l1-size-gb", 1 / 16, prepare=fuse):
+        server.kill()
+        Files(server.kept_name).leases.unlink()
+        if server.launch(prepare=functools.partial(trace, server.kept_name, changes)):
             break
         server.start()
         assert len(files_of(server.kept_name)) == 4

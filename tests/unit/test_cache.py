@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import itertools
+import math
 import sys
 
 import pytest
@@ -176,7 +177,7 @@ class Overlapping(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.cache, self.memory = cache_of(24, self.policy), {}
-        self.retentions = Retentions(self.cache, None, lambda: self.now_s)
+        self.retentions = Retentions(self.cache, None, lambda: self.now_s, lambda: math.inf)
         self.now_s = 0
         self.stores, self.loads, self.fetches = [], [], []
         self.reserving = []  # stores that have not got all of their space yet

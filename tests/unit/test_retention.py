@@ -19,9 +19,9 @@ def cache(request, clock):
     return retaining_cache(16, request.param, lambda: clock.now_s)
 
 
-def retaining_cache(units, policy, clock):
+def retaining_cache(units, policy, clock, share=1):
     cache = cache_of(units, policy)
-    cache.retentions = Retentions(cache, None, clock)
+    cache.retentions = Retentions(cache, None, clock, lambda: share * cache.index.arena.size_bytes)
     return cache
 
 
@@ -78,6 +78,35 @@ def test_past_a_bound_the_retention_with_the_least_time_ends(cache, monkeypatch,
     for text, seconds in ("ab", 30), ("cd", 10), ("ef", 20):
         keep(cache, text, seconds)
     assert survivors(cache, "ab", "cd", "ef") == [2, 0, 2]
+
+
+def retained_units(cache):
+    return cache.retentions.status()["retained_bytes"] * 16 / cache.index.arena.size_bytes
+
+
+@pytest.mark.parametrize("policy", ["LRU", "adaptive"])
+def test_past_the_share_the_retention_with_the_least_time_ends(policy):
+    cache = retaining_cache(16, policy, lambda: 0, share=0.5)
+    for text, seconds in ("abcd", 30), ("efg", 10), ("abhi", 20):
+        keep(cache, text, seconds)
+    assert retained_units(cache) == 6
+    keep(cache, "jkl", 5)
+    assert survivors(cache, "abcd", "efg", "abhi", "jkl") == [4, 0, 4, 0]
+
+
+@pytest.mark.parametrize(("share", "units"), [(0.25, 4), (0, 0)])
+def test_a_prompt_that_is_larger_than_the_share_is_retained_from_its_head(share, units):
+    cache = retaining_cache(16, "LRU", lambda: 0, share)
+    keep(cache, "abcdefgh")
+    assert (retained_units(cache), survivors(cache, "abcdefgh")) == (units, [units])
+
+
+def test_the_retained_bytes_follow_evictions_and_the_clock(cache, clock):
+    keep(cache, "a" * 12)
+    store(cache, "z" * 6)
+    assert retained_units(cache) == 10
+    clock.now_s = 10
+    assert retained_units(cache) == 0
 
 
 @pytest.mark.parametrize("seconds", [0, -1, 3601, math.inf, math.nan])

@@ -2,19 +2,24 @@
 
 A retained entry leaves the policy for an order of its own, which is drawn on only when the policy
 has no victim. When its last retention ends it goes back, as if it had just been used.
+
+The retained entries may hold only so many bytes. Past that, the retention that has the least time
+left ends early. One that is too large by itself covers only the head of its prompt.
 """
 
 import collections
 import heapq
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvshm.server.cache.eviction.lru import Lru
 from kvshm.server.cache.index import Entry, Policy, Use
+from kvshm.shm_layout.arena import total_bytes
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import MAX_RETAIN_S
 
-# Past either, the retention that has the least time left ends early.
+# Past either of these too, the retention that has the least time left ends early.
 MAX_RETENTIONS = 64_000
 MAX_RETAINED_ENTRIES = 1 << 20  # an entry counts for each retention that has it
 
@@ -32,8 +37,15 @@ class _Retention:
 class Retaining(Policy):
     """Wraps the configured policy, and keeps the retained entries away from it."""
 
-    def __init__(self, policy: Policy, clock: Callable[[], float], on_change: OnChange) -> None:
-        self._policy, self._clock, self._on_change = policy, clock, on_change
+    def __init__(
+        self,
+        policy: Policy,
+        most_bytes: Callable[[], float],
+        clock: Callable[[], float],
+        on_change: OnChange,
+    ) -> None:
+        self._policy, self._most_bytes = policy, most_bytes
+        self._clock, self._on_change = clock, on_change
         # The policy has found no victim, and nothing has been used since. To ask it again for
         # each entry of a store would walk all of that store's leased entries each time.
         self._is_policy_spent = False
@@ -42,6 +54,11 @@ class Retaining(Policy):
         self._by_name: dict[str, _Retention] = {}
         self._endings: list[_Retention] = []  # a heap, where some may have ended already
         self._listed_entries = 0
+        self._retained_bytes = 0
+
+    def retained_bytes(self) -> int:
+        self._end_those_due()
+        return self._retained_bytes
 
     def retain(self, entries: list[Entry], seconds: float, name: str) -> None:
         if not 0 < seconds <= MAX_RETAIN_S:
@@ -51,9 +68,11 @@ class Retaining(Policy):
         if earlier:
             ends_at = max(ends_at, earlier.ends_at)
             entries = entries + [entry for entry in earlier.entries if entry.key]
-        retention = _Retention(ends_at, name, list(dict.fromkeys(entries)))
+        retention = _Retention(ends_at, name, _head_within(entries, self._most_bytes()))
         for entry in retention.entries:
-            self._policy.removed(entry)
+            if entry not in self._counts:
+                self._policy.removed(entry)
+                self._retained_bytes += total_bytes(entry.extents)
         self._last.used(retention.entries, None)
         self._counts.update(retention.entries)
         self._listed_entries += len(retention.entries)
@@ -89,6 +108,7 @@ class Retaining(Policy):
             self._policy.removed(entry)
         else:
             self._last.removed(entry)
+            self._retained_bytes -= total_bytes(entry.extents)
 
     def victim(self) -> Entry | None:
         if self._by_name:
@@ -107,9 +127,17 @@ class Retaining(Policy):
         now = self._clock()
         while self._endings and (
             self._endings[0].ends_at <= now
+            or self._retained_bytes > self._most_bytes()
             or len(self._by_name) > MAX_RETENTIONS
             or self._listed_entries > MAX_RETAINED_ENTRIES
         ):
             soonest = heapq.heappop(self._endings)
             if self._by_name.get(soonest.name) is soonest:
                 self.release(soonest.name)
+
+
+def _head_within(entries: list[Entry], most_bytes: float) -> list[Entry]:
+    """Each of some entries once, tails first as they are given, less the tails that do not fit."""
+    heads_first = list(dict.fromkeys(reversed(entries)))
+    totals = itertools.accumulate(total_bytes(entry.extents) for entry in heads_first)
+    return heads_first[: sum(total <= most_bytes for total in totals)][::-1]

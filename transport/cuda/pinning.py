@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 import numpy as np
 
@@ -14,11 +15,14 @@ log = logging.getLogger(__name__)
 class Pinner:
     """Pins the slices of one span, each once. After a failure it pins no more, and copies go on.
 
-    Slices are small, because pinning one blocks all of the process's other CUDA calls.
+    Slices are small, because pinning one blocks all of the process's other CUDA calls, and so
+    does unpinning one. In an engine's process it `rests` after each for as long as that took, which
+    leaves the driver to the engine half of the time.
     """
 
-    def __init__(self, span: Span, name: str) -> None:
-        self.span, self._name = span, name
+    def __init__(self, span: Span, name: str, rests: bool = False) -> None:
+        self.span, self._name, self._rests = span, name, rests
+        self._rested_at = 0.0
         self.pinned_bytes = 0
         self.failure: str | None = None
         self._pinned: dict[int, Device] = {}  # by offset
@@ -41,7 +45,9 @@ class Pinner:
             try:
                 with device.current():
                     portable = api().CU_MEMHOSTREGISTER_PORTABLE
-                    call("cuMemHostRegister", self.span.address + offset, size_bytes, portable)
+                    self._call(
+                        "cuMemHostRegister", self.span.address + offset, size_bytes, portable
+                    )
             except CudaError as error:
                 self.failure = str(error)
                 log.warning(
@@ -58,4 +64,11 @@ class Pinner:
         while self._pinned:
             offset, device = self._pinned.popitem()
             with device.current():
-                call("cuMemHostUnregister", self.span.address + offset)
+                self._call("cuMemHostUnregister", self.span.address + offset)
+
+    def _call(self, name: str, *arguments: int) -> None:
+        if self._rests:
+            time.sleep(max(0.0, self._rested_at - time.monotonic()))
+        started_at = time.monotonic()
+        call(name, *arguments)
+        self._rested_at = 2 * time.monotonic() - started_at

@@ -3,7 +3,7 @@
 From a GPU, the client pins its own mapping and runs the DMA itself.
 """
 
-import time
+import functools
 from collections.abc import Callable
 
 from kvshm.shm_layout.errors import Error
@@ -41,13 +41,7 @@ def open_client(
 def _open_for_dma(
     resources: ClientResources, memory: PagedMemory, pool: Pool, device: Device
 ) -> RouteEnd:
-    def pin(offset: int) -> None:
-        started_at = time.monotonic()
-        pinner.pin(offset, device)
-        # Rest for as long as that took, which leaves the driver to the engine half of the time.
-        resources.over.wait(time.monotonic() - started_at)
-
-    pinner = Pinner(Span(pool.address, pool.size_bytes, SLICE_BYTES), "L1")
+    pinner = Pinner(Span(pool.address, pool.size_bytes, SLICE_BYTES), "L1", rests=True)
     # The callback holds the pool, which must stay mapped until it is unpinned.
     resources.on_close.callback(lambda pool: pinner.close(), pool)
     pinner.pin(0, device)
@@ -57,6 +51,7 @@ def _open_for_dma(
         lambda: probe.echo(probe.probe_memory(device), device), device, "check the GPU's driver"
     )
     copiers = open_copiers(device, resources.on_close)
+    pin = functools.partial(pinner.pin, device=device)
     pinning_thread = start_thread("pin", _prepare_pool, pool, resources.over, pin)
     resources.on_close.callback(pinning_thread.join)
     return Direct(memory, pool, copiers, (pinner, device))

@@ -47,10 +47,18 @@ def engine_report(
 
 
 def open_lookups(endpoint: Endpoint) -> Lookups:
+    return Lookups(*_lookup_link(endpoint))
+
+
+def reopen_lookups(lookups: Lookups, endpoint: Endpoint) -> None:
+    lookups.move_to(*_lookup_link(endpoint))
+
+
+def _lookup_link(endpoint: Endpoint) -> tuple[Link, Register]:
     register = endpoint.register()
     link = _link(endpoint, attach.attach_for_lookups, register, quiet=False, name="lookup-link")
     link.connect_in_background(_FIRST_ATTEMPT_S)
-    return Lookups(link, register)
+    return link, register
 
 
 def report_uncached(endpoint: Endpoint, reason: str) -> Link:

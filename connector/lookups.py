@@ -139,6 +139,11 @@ class Lookups:
         self._drop_channel()
         self._link.close()
 
+    def move_to(self, link: Link, register: m.Register) -> None:
+        """Go on with another link, in place of the one that it had."""
+        self.close()
+        self._link, self._register = link, register
+
     def _drop_channel(self) -> None:
         for answer in self._pending.values():
             answer.chunks = 0

@@ -97,6 +97,18 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         self.scheduler_side.close()
         self.worker_side.close()
 
+    @guarded()
+    def checkpoint_prepare(self) -> None:
+        self.scheduler_side.close()
+        self.worker_side.close()
+
+    @guarded()
+    def checkpoint_restore(self) -> None:
+        """A worker returns to the server when it wakes."""
+        if self._is_scheduler:
+            endpoint = self._settings.endpoint(self._vllm_config, self._runtime)
+            self.scheduler_side.checkpoint_restore(endpoint)
+
     # Configuration
 
     @property
@@ -116,6 +128,10 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
         return True
 
     @classmethod

@@ -72,6 +72,7 @@ _NOT_NEEDED = {
     "eager_prefetch": "lookups are always sent as a request arrives",
     "nonblocking_lookup_status": "a lookup is one round trip, and never blocks",
     "hash_algorithm": "kvshm uses vLLM's own block hashes",
+    "save_unfull_chunk": "kvshm stores whole chunks, and vLLM computes the rest of a prompt",
     "autostart.server_args": "kvshm starts no server by itself",
     "autostart.wait_timeout": "vLLM never waits for the server",
     **dict.fromkeys(
@@ -102,6 +103,7 @@ _NOT_NEEDED_IN_A_REQUEST = {
     "cached_token_stats": (
         "with --enable-prompt-tokens-details, vLLM reports a request's cached tokens in its usage"
     ),
+    "lmcache.temporary_unfull_chunk": "kvshm stores whole chunks only",
     "lmcache.ttl": "entries do not expire, but are evicted when their room is needed",
 }
 

@@ -115,6 +115,7 @@ def test_a_bad_setting_names_its_fault_and_the_remedy(name, value, says):
         "isolated_ipc": True,
         "use_vmm_api": True,
         "eager_prefetch": True,
+        "save_unfull_chunk": True,
         "nonblocking_lookup_status": True,
         "hash_algorithm": "blake3",
         "transfer_intermediate_tensors": False,

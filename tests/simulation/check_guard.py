@@ -75,6 +75,8 @@ def work(host):
     for worker in engine.workers:
         worker.restore_kv_caches()
         worker.get_kv_connector_stats()
+    engine.scheduler.connector.checkpoint_prepare()
+    engine.scheduler.connector.checkpoint_restore()
     engine.core.reload_weights()
     assert engine.scheduler.reset_connector_cache()
     requests.append(engine.add(next(names), PROMPT, 3))
@@ -161,7 +163,7 @@ def faults():
 
 def test_every_hook_that_does_anything_is_guarded():
     constant = {"start_load_kv", "wait_for_layer_load", "save_kv_layer"}
-    constant.add("supports_lookahead_block_hashes")
+    constant |= {"supports_lookahead_block_hashes", "supports_checkpoint"}
     for name, found in vars(connector.KVShmConnector).items():
         function = getattr(found, "__func__", found)
         if inspect.isfunction(function) and name not in {*constant, "__init__", "give_up"}:

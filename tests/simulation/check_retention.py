@@ -45,12 +45,27 @@ def test_a_retained_prompt_stays_until_its_time_ends(host, engine, params, was_c
     assert not survives_a_flood(engine)
 
 
+@pytest.mark.parametrize("kind", ["release", "invalidate"])
 @pytest.mark.parametrize("while_it_runs", [False, True])
-def test_a_release_ends_a_retention_and_cancels_one_to_come(engine, while_it_runs):
+def test_a_release_ends_a_retention_and_cancels_one_to_come(engine, kind, while_it_runs):
     engine.add("a", PROMPT, 20, hints("retain"))
     run(engine, (lambda: cached_tokens(engine.host)) if while_it_runs else None)
+    serve_and_evict(engine, [9], params=hints(kind))
+    assert not survives_a_flood(engine)
+
+
+@pytest.mark.skipif(RELEASE < 30, reason="a request may have no session")
+def test_a_hint_without_a_lease_goes_by_the_requests_session(engine):
+    serve_and_evict(engine, params=hints("retain", lease_id=None), session_id="talk")
+    assert survives_a_flood(engine)
     serve_and_evict(engine, [9], params=hints("release"))
     assert not survives_a_flood(engine)
+
+
+def test_a_request_that_invalidates_itself_loads_but_leaves_nothing(host, engine):
+    serve_and_evict(engine, PROMPT[:17])
+    params = hints("invalidate", lease_id=None, scope="request")
+    assert (serve(engine, params=params), cached_tokens(host)) == (16, 16)
 
 
 @pytest.mark.skipif(RELEASE < 32, reason="a request has no hints of its own")
@@ -76,6 +91,7 @@ def test_a_retained_prompt_is_stored_at_once_by_a_lazy_engine(host):
         ({"kvshm.retain_s": "long"}, "kvshm.retain_s is 'long'"),
         ({"lmcache.retain_s": 3601}, "at most 3600"),
         (hints("retain", ttl_s=-1), "ttl_s"),
+        (hints("retain", lease_id=None), "names no lease"),
         ({"kv_hints": "retain"}, "kv_hints are malformed"),
     ],
 )

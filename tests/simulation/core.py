@@ -29,6 +29,8 @@ class Executor:
             adapter.sleep(worker)
         self._engine.poison_all()
 
+    discard = sleep
+
     def wake_up(self, tags):
         for worker in self._engine.workers:
             adapter.wake_up(worker)

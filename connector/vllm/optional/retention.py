@@ -28,7 +28,9 @@ class Retentions(Feature):
         except Error as error:  # a hint is only a wish, so the request is cached all the same
             log.warning("kvshm: request %r retains nothing: %s", state.request.request_id, error)
             return
-        for given_name, seconds in wishes:
+        if wishes.skips_save:
+            state.max_store_tokens = 0
+        for given_name, seconds in wishes.retentions:
             name = digest(self._model, given_name).hex()  # any engine of the model may release it
             if seconds:
                 state.retentions.append(Retention(seconds, name))

@@ -77,6 +77,12 @@ class CachingScheduler(UncachedScheduler):
     def close(self) -> None:
         self.lookups.close()
 
+    def checkpoint_restore(self, endpoint: engine.Endpoint) -> None:
+        engine.reopen_lookups(self.lookups, endpoint)
+        # Every copy of a checkpoint has the same secrets, which keep engines' own entries apart.
+        self.namespaces.leave("it was restored from a checkpoint")
+        self._report_state()
+
     def bind_scheduler(self, scheduler: Any) -> None:
         super().bind_scheduler(scheduler)
         if not scheduler.recompute_kv_load_failures:

@@ -32,6 +32,7 @@ class UncachedScheduler:
         self._scheduler: Any = None  # vLLM's own
         self._latest_output: Any = None
         self._link: Link | None = None
+        self._reason = ""
         self._stats: Recorder | None = None
 
     def uncached(self) -> "UncachedScheduler":
@@ -43,12 +44,17 @@ class UncachedScheduler:
 
     def report(self, endpoint: engine.Endpoint, reason: str, stats: "Recorder | None") -> None:
         """From now on, show as uncached in the server's status and in vLLM's metrics."""
-        self._stats = stats
+        self._reason, self._stats = reason, stats
         self._link = engine.report_uncached(endpoint, reason)
 
     def close(self) -> None:
         if self._link:
             self._link.close()
+
+    def checkpoint_restore(self, endpoint: engine.Endpoint) -> None:
+        """The process has been restored from a checkpoint, for which this side was closed."""
+        self.close()
+        self.report(endpoint, self._reason, self._stats)
 
     def bind_scheduler(self, scheduler: Any) -> None:
         self._scheduler = scheduler

@@ -9,6 +9,7 @@ The caching kinds are imported late, so that a release which kvshm does not know
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvshm.connector.vllm.compat import patches, probes, releases
 from kvshm.connector.vllm.guard import BadSetting, answering, explain, guarded
+from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.layout import preferred_layout
 from kvshm.connector.vllm.names import LMCACHE_NAME
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
@@ -80,6 +82,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         if self._is_scheduler:
             _log_settings(config, self._settings)
         releases.check_version(vllm.__version__)
+        untested.check_transport(self._settings.transport)
         if self._is_scheduler:
             patches.wrap_scheduler()
             # vLLM's default would fail the user's request. It reads this after we return.
@@ -143,7 +146,8 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     @classmethod
     @answering()
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        return preferred_layout(vllm_config) if _is_supported() else None
+        may_ask = _is_supported() and not untested.is_limited()  # vLLM may stop on a wrong wish
+        return preferred_layout(vllm_config) if may_ask else None
 
     # The scheduler
 
@@ -325,9 +329,12 @@ def _exports_memory(transport: str) -> bool:
 
 def _parse_settings(kv_transfer_config: Any) -> Settings:
     try:
-        return Settings.parse(kv_transfer_config.kv_connector_extra_config)
+        settings = Settings.parse(kv_transfer_config.kv_connector_extra_config)
     except Error as error:
         raise BadSetting(str(error)) from None
+    if settings.transport == "auto" and untested.is_limited():
+        return dataclasses.replace(settings, transport=untested.ROUTE)
+    return settings
 
 
 def _log_settings(config: Any, settings: Settings) -> None:

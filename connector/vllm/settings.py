@@ -195,6 +195,12 @@ class RequestOptions:
         )
 
 
+def is_request_key(key: object) -> bool:
+    """Whether a key of `kv_transfer_params` is meant for kvshm."""
+    name = str(key).strip().lower()
+    return name.startswith(_REQUEST_PREFIXES) or name in ("kv_hints", *_NOT_NEEDED_IN_A_REQUEST)
+
+
 def _tags(params: Mapping[str, Any]) -> str:
     """A request's tags as one string, whatever their order and prefix.
 

@@ -35,12 +35,12 @@ def build_config(model, then=(), media=None, commit=None, suffix="", unknown=Non
         config.model_config.model = "org/model"
         config.model_config.revision = ResolvedRevision(commit)
     if unknown:
-        _add_field(config, *unknown)
+        add_field(config, *unknown)
     config.instance_id += suffix
     return config
 
 
-def _add_field(config, path, value, declared):
+def add_field(config, path, value, declared):
     """As a later release would: `declared` are the arguments of pydantic's Field."""
     import pydantic
 

@@ -190,7 +190,7 @@ def test_lmcaches_name_is_taken_when_it_is_absent_or_the_variable_says_so(
 
 
 def test_only_the_supported_vllm_releases_pass():
-    for version in "0.26.0+cpu", "0.33.1rc2.dev5", "0.36.9":
+    for version in "0.26.0+cpu", "0.33.1rc2.dev5", "0.36.9", "0.38.1":
         check_version(version)
     for version in "0.25.9", "0.4.0", "0.39.0", "1.32.0", "dev":
         with pytest.raises(Error, match=r"supports vLLM 0\.26 to 0\.36.*KVSHM_UNTESTED_VLLM=1"):

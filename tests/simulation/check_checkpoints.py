@@ -18,6 +18,7 @@ def checkpoint(engine):
     assert engine.scheduler.connector.supports_checkpoint(engine.config)
     engine.core.pause_scheduler(clear_cache=False)
     checkpoint_resources.prepare(engine.core, release_weights=False)
+    engine.host.run_copies()
     engine.host.pass_time(0.1)
     sessions = list(engine.host.server.service.sessions.present())
     checkpoint_resources.restore(engine.core, False, "restored")

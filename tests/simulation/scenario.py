@@ -26,7 +26,9 @@ _MEMBERS = [None] * 4 + [(None, "Shortener"), ("Shortener", None)]
 
 
 class Scenario:
-    def __init__(self, seed):
+    def __init__(self, seed, is_plain=False):
+        """A plain one has only what kvshm caches unasked on a release that it has not tested."""
+        self.is_plain = is_plain
         self.rng = rng = random.Random(seed)
         self.host = Host(
             rng, rng.choice([8, 8, 16, 10]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
@@ -67,6 +69,8 @@ class Scenario:
     def _start_engines(self):
         rng = self.rng
         model = draw_model(rng)
+        while self.is_plain and (model.speculation or model.kinds != ("full",)):
+            model = draw_model(rng)
         if model.is_recurrent and model.speculation:
             os.environ[UNTESTED_VARIABLE] = "1"
         if "ring" in model.kinds:  # few seeds draw one, and some of its loads must fail
@@ -77,7 +81,7 @@ class Scenario:
             [["kv_both"]] * (1 if prefix_caching else 4)
             + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
         )
-        members, is_lazy = rng.choice(_MEMBERS), rng.random() < 0.4
+        members, is_lazy = None if self.is_plain else rng.choice(_MEMBERS), rng.random() < 0.4
         # A short limit brings requests near it, where vLLM may skip the drafter.
         max_tokens = rng.choice([64, MAX_TOKENS]) if model.speculation else MAX_TOKENS
         for role in roles:
@@ -154,6 +158,8 @@ class Scenario:
             option = None  # vLLM itself then computes past the tokens that the stream keeps
         if option == "resumable" and engine.config.max_concurrent_batches > 1:
             option = None  # vLLM itself loses a stream that it preempts with a step in flight
+        if option == "resumable" and self.is_plain:
+            option = None
         options = {option: value} if option else {}
         if option in ("skip_save", "skip_load", "max_offload_tokens", "retain_s"):
             options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}

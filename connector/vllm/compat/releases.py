@@ -1,5 +1,6 @@
 """The vLLM releases that kvshm supports. Free of vLLM's slow import, for `kvshm doctor`."""
 
+import contextlib
 import os
 import re
 
@@ -8,6 +9,8 @@ from kvshm.shm_layout.errors import Error
 
 OLDEST, NEWEST = (0, 26), (0, 36)
 UNTESTED_VARIABLE = "KVSHM_UNTESTED_VLLM"
+UNTESTED_REMEDY = f"check your model with `kvshm verify`, and then set {UNTESTED_VARIABLE}=1"
+_FOLLOWING = 2  # so many minor releases after the newest cache unasked: see model/untested.py
 
 
 def may_cache(version: str) -> bool:
@@ -20,15 +23,34 @@ def may_cache(version: str) -> bool:
 
 def check_version(version: str) -> None:
     """Raises unless kvshm may cache on this release."""
-    if OLDEST <= tuple(int(number) for number in re.findall(r"\d+", version)[:2]) <= NEWEST:
-        return
-    if not allows_untested():
+    if not (is_tested(version) or _follows_newest(version) or allows_untested()):
         span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
         raise Error(
-            f"kvshm supports vLLM {span}, and this is {version}; install one of those, or set "
-            f"{UNTESTED_VARIABLE}=1 to cache on this one at your own risk"
+            f"kvshm supports vLLM {span}, and this is {version}; install one of those, or "
+            f"{UNTESTED_REMEDY}"
         )
+
+
+def is_tested(version: str) -> bool:
+    return OLDEST <= number(version) <= NEWEST
+
+
+def is_limited(version: str) -> bool:
+    """Whether only a narrow class of engines may cache on this release."""
+    with contextlib.suppress(Error):  # a value that is neither on nor off lifts nothing
+        if allows_untested():
+            return False
+    return _follows_newest(version)
 
 
 def allows_untested() -> bool:
     return parse_flag(os.environ.get(UNTESTED_VARIABLE, "").strip() or False, UNTESTED_VARIABLE)
+
+
+def number(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def _follows_newest(version: str) -> bool:
+    major, minor = NEWEST
+    return NEWEST < number(version) <= (major, minor + _FOLLOWING)

@@ -13,7 +13,7 @@ import vllm
 import vllm.envs
 
 from kvshm.connector.attach import label
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import probes, releases
 from kvshm.connector.vllm.keys import built_with, fields
 from kvshm.connector.vllm.keys.encoding import PROVENANCE, digest, exact, plain
 from kvshm.connector.vllm.keys.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
@@ -145,6 +145,8 @@ def _by_name(
 
 def _additions(config: Any) -> dict[str, object]:
     found = fields.set_and_not_known_harmless(config)
+    if not releases.is_tested(vllm.__version__):  # so that its mistakes end when it has been tested
+        found["untested release"] = True
     for name, usual in VARIABLES_IF_NOT.items():
         if (value := getattr(vllm.envs, name, usual)) != usual:
             found[name] = value

@@ -54,10 +54,7 @@ def check_with_recurrent_state(config: Any, mamba_manager: Any) -> None:
         # An early stage learns which drafts were accepted, and copies its state, some steps later.
         raise Error(f"{kind} cannot be cached in a pipeline; use tensor parallelism")
     if not releases.allows_untested():
-        raise Error(
-            f"kvshm has not yet run {kind} on a GPU; check yours with `kvshm verify`, and set "
-            f"{releases.UNTESTED_VARIABLE}=1 to cache it"
-        )
+        raise Error(f"kvshm has not yet run {kind} on a GPU; {releases.UNTESTED_REMEDY}")
 
 
 def longest_drafted(config: Any) -> int | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from kvshm.connector.vllm.keys import fields
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
+from kvshm.connector.vllm.model import untested
 from kvshm.shm_layout.errors import Error
 
 
@@ -18,3 +19,4 @@ def check_features(config: Any) -> None:
         raise Error("each rank has a scheduler of its own, and they could disagree about a hit")
     if reason := next(fields.reasons(config, "uncached"), None):
         raise Error(reason)
+    untested.check_config(config)

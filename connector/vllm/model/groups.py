@@ -8,7 +8,7 @@ from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.keys.encoding import Record, digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.keys.identity import as_settings, identify
-from kvshm.connector.vllm.model import drafts
+from kvshm.connector.vllm.model import drafts, untested
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.step_messages import Shard
 from kvshm.shm_layout.errors import Error
@@ -51,6 +51,7 @@ class Model:
             raise Error(NO_CAUSAL_KV)
         self.lookahead_tokens = drafts.lookahead_tokens(config)
         managers = kv_cache_manager.coordinator.single_type_managers
+        untested.check_groups(managers)
         self.group_numbers = probes.restored_groups(kv_cache_config)  # vLLM's, for each of `groups`
         self.groups = [_classify(managers[number]) for number in self.group_numbers]
         for number, (group, manager) in enumerate(zip(vllm_groups, managers, strict=True)):

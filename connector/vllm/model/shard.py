@@ -10,7 +10,7 @@ from kvshm.connector import tensors
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
-from kvshm.connector.vllm.model import replicas
+from kvshm.connector.vllm.model import replicas, untested
 from kvshm.connector.vllm.step_messages import Shard
 from kvshm.shm_layout.errors import Error
 
@@ -23,6 +23,7 @@ def describe(
     # On 0.35 nothing in the scheduler's configuration tells of these layers.
     if any(map(probes.attends_to_its_future, layers)):
         raise Error(NO_CAUSAL_KV)
+    untested.check_layers(layers)
     for device in {
         tensor.device.type for tensor in kv_caches.values() if hasattr(tensor, "device")
     }:

@@ -3,10 +3,12 @@
 import logging
 from typing import Any
 
+from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.optional.resume_points import DraftWindows, RecurrentStates
 from kvshm.connector.vllm.optional.retention import Retentions
+from kvshm.connector.vllm.optional.untested_requests import UntestedRequests
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.settings import Settings
 
@@ -15,6 +17,10 @@ log = logging.getLogger(__name__)
 
 def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
     """Add the features that this engine's settings ask for."""
+    if notice := untested.notice():
+        log.warning("kvshm: %s", notice)
+    if untested.is_limited():
+        side.features.append(UntestedRequests())
     side.features.append(Retentions(side, config.model_config.model))
     if side.model.recurrent:
         side.features.append(RecurrentStates(side))

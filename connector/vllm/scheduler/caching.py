@@ -12,6 +12,7 @@ from typing import Any
 
 from kvshm.connector import engine
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.admission import Admission
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
@@ -55,7 +56,7 @@ class CachingScheduler(UncachedScheduler):
         step_tokens = config.scheduler_config.max_num_batched_tokens
         self.prefill_speed = PrefillSpeed(step_tokens, self.clock)
         self._role = config.kv_transfer_config.kv_role
-        self._recorder = Recorder()
+        self._recorder, self._notice = Recorder(), untested.notice()
         self._eligibility = Eligibility(config)
         self._admission = Admission(model, pool, self.jobs, self.parked)
         stamps = BlockStamps(pool)
@@ -213,7 +214,7 @@ class CachingScheduler(UncachedScheduler):
 
     def _report_state(self) -> None:
         own = self.namespaces
-        reason = own.reason or self._eligibility.limit or self._admission.limit
+        reason = own.reason or self._eligibility.limit or self._admission.limit or self._notice
         self.lookups.describe(
             engine.engine_report(own.state, reason, self.model.ranks, own.settings)
         )

@@ -40,7 +40,7 @@ def measure(options):
     return {"entries": entries, "restarts": _restart_times(entries, restarts), "stores": stores}
 
 
-class _Engine(contextlib.ExitStack):
+class Engine(contextlib.ExitStack):
     def __init__(self, url, chunk_bytes, chunks):
         import torch
 
@@ -75,7 +75,7 @@ class _Engine(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def _keep_flags():
+def keep_flags():
     name = f"bench-{secrets.token_hex(4)}"
     try:
         yield "--keep-l1", name
@@ -89,10 +89,10 @@ def _store_times(chunk_bytes, chunks, rounds):
     with contextlib.ExitStack() as stack:
         turns = {}
         for pair in range(_PAIRS):
-            for kind, flags in ("plain", ()), ("kept", stack.enter_context(_keep_flags())):
+            for kind, flags in ("plain", ()), ("kept", stack.enter_context(keep_flags())):
                 server = stack.enter_context(KVShmServer(128 << 20, flags=flags))
                 server.wait_for_pool()
-                engine = stack.enter_context(_Engine(server.url, chunk_bytes, chunks))
+                engine = stack.enter_context(Engine(server.url, chunk_bytes, chunks))
                 while not server.status()["evicted_chunks_total"]:
                     engine.store()
                 turns[kind, pair] = lambda engine=engine: [engine.store() for _ in range(3)][1:]
@@ -108,10 +108,10 @@ def _restart_times(entries, restarts):
     times = {"SIGKILL": [], "SIGTERM": []}
     with contextlib.ExitStack() as stack:
         pool_bytes = 10 * GIB * entries // ENTRIES
-        start = partial(KVShmServer, pool_bytes, flags=stack.enter_context(_keep_flags()))
+        start = partial(KVShmServer, pool_bytes, flags=stack.enter_context(keep_flags()))
         server = stack.enter_context(start())
         server.wait_for_pool()
-        engine = stack.enter_context(_Engine(server.url, ENTRY_BYTES, PROMPT_CHUNKS))
+        engine = stack.enter_context(Engine(server.url, ENTRY_BYTES, PROMPT_CHUNKS))
         for _ in range(entries // PROMPT_CHUNKS):
             engine.store()
         for name in [*times] * restarts:

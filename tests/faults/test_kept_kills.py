@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import signal
 import sys
 
@@ -34,6 +35,9 @@ from tests.support.servers import wait_until
 
 STRIDES = [pytest.param(11, id="sample"), pytest.param(1, id="every", marks=pytest.mark.full)]
 pytestmark = [pytest.mark.parametrize("stride", STRIDES), pytest.mark.timeout(600)]
+
+# Long loops that change no file. Were one to, the next line outside it would see that.
+_ONLY_READS = re.compile(r"(arena|room|recovery)\.py:|:(Records\.(scan|_read)|_ranking|_choose)\b")
 
 _fuse = None
 _views, _view = contextlib.ExitStack(), None  # of a child
@@ -70,7 +74,13 @@ def light(name, changes):
 
 def trace(name=None, changes=0):
     def on_event(frame, event, argument):
-        if _fuse and any(part in frame.f_code.co_filename for part in ("/keep/", "/shm_layout/")):
+        code = frame.f_code
+        is_watched = any(part in code.co_filename for part in ("/keep/", "/shm_layout/"))
+        if (
+            _fuse
+            and is_watched
+            and not _ONLY_READS.search(f"{code.co_filename}:{code.co_qualname}")
+        ):
             _fuse.look()
             return on_event
 
@@ -161,8 +171,9 @@ def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
 
     def stop_a_writer(prompt):
         writers.append(writer := start_client(MAPPED))
+        writer.run(method("register"))
         writer.run(traps.arm, "copying", "store")
-        writer.begin(method("attempt"), ("register",), ("store", prompt, 2))
+        writer.begin(store_without_limit, prompt)
         wait_until(writer.is_stopped)
 
     stop_a_writer(20)
@@ -206,13 +217,17 @@ def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
 
     for client in *writers, *viewers:
         client.resume()
-    for writer in writers:
-        writer.result()
+    assert all(writer.result() for writer in writers)
     assert all(viewer.run(close_view) for viewer in viewers)
     with Engine(server.url) as engine:
         assert engine.load(CHURNED[-1]) == 8 * CHUNK_TOKENS
     wait_until(lambda: files.taken_bytes() <= (size_mib + 2) << 20)
     wait_until(lambda: server.status()["leased_chunks"] == 0)
+
+
+def store_without_limit(prompt):
+    """Return whether it failed. The child may be stopped for longer than its usual wait."""
+    return bool(own().client.store(tokens(prompt, 2), range(32)).exception())
 
 
 def open_view(prompt):

@@ -5,7 +5,7 @@
 #   install.sh vllm-gpu DIR    a new environment with vLLM's own release and kvshm
 #   install.sh extras DIR      other releases of vLLM and cuda-python, under DIR/extras, for tests
 #   install.sh releases DIR    every other release of vLLM, and NIXL, likewise, for the long tests
-#   install.sh tools DIR       SeaweedFS, Kubernetes, promtool and atheris, likewise
+#   install.sh tools DIR       SeaweedFS, Valkey, Kubernetes, promtool and atheris, likewise
 #   install.sh lowest DIR      the lowest release of each dependency, likewise
 #   install.sh plots DIR       matplotlib, likewise, for the benchmarks
 set -euo pipefail
@@ -95,10 +95,10 @@ releases)
   ;;
 tools)
   command -v micromamba >/dev/null ||
-    { echo "the long tests take SeaweedFS and Kubernetes from conda-forge; install micromamba" >&2; exit 1; }
-  step "Installing SeaweedFS, a Kubernetes API server, promtool and atheris"
+    { echo "the long tests take SeaweedFS, Valkey and Kubernetes from conda-forge; install micromamba" >&2; exit 1; }
+  step "Installing SeaweedFS, Valkey, a Kubernetes API server, promtool and atheris"
   micromamba create -qy -p "$PWD/$venv/extras/tools" --override-channels -c conda-forge \
-    seaweedfs etcd kubernetes-server kubernetes-client
+    seaweedfs valkey-server etcd kubernetes-server kubernetes-client
   link_promtool "$PWD/$venv/extras/tools"
   beside atheris --no-deps atheris==3.0.0 ||
     echo "atheris has no wheel for this machine, so its test will be skipped"

@@ -10,6 +10,7 @@ from kvshm.server.cache.eviction.policies import policy_named
 from kvshm.server.config import Config
 from kvshm.server.keep.keeper import Keeper
 from kvshm.server.l1 import L1
+from kvshm.server.l2.schemes import open_backend
 from kvshm.server.optional.announced_stores import AnnouncedStores
 from kvshm.server.optional.clearing import Clearing
 from kvshm.server.optional.removals import Removals
@@ -19,7 +20,6 @@ from kvshm.server.service import Service
 from kvshm.server.sessions import Sessions
 from kvshm.server.status.report import StatusReport
 from kvshm.server.tasks import Post
-from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.key import KeySegment
 
 if TYPE_CHECKING:
@@ -60,18 +60,10 @@ def assemble(
 
 def open_l2_backend(config: Config) -> "Backend | None":
     """Open what `--l2` names. This is apart from `assemble`, as it may refuse the start."""
-    if config.l2_url is None:
-        return None
-    try:
-        from kvshm.server.l2.tier import open_backend  # its packages are an extra
-    except ModuleNotFoundError as error:
-        raise Error(
-            f"--l2 needs the package {error.name}; install kvshm with its extra, kvshm[l2]"
-        ) from None
-    return open_backend(config.l2_url, config.l2_size_gb)
+    return None if config.l2_url is None else open_backend(config.l2_url, config.l2_size_gb)
 
 
 def _tier(config: Config, backend: "Backend", cache: Cache, l1: L1, post: Post) -> "Tier":
-    from kvshm.server.l2.tier import Tier
+    from kvshm.server.l2.tier import Tier  # its packages are an extra
 
     return Tier(config, backend, cache, l1, post)

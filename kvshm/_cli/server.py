@@ -45,7 +45,7 @@ def server(
     http_port: Annotated[str, _option("PORT", "For health and metrics; 0 is off.")] = _HTTP_PORT,
     shm_group: Annotated[str | None, _option("GROUP", "Let its users connect.")] = None,
     l2: Annotated[
-        str | None, _option("URL", "A second tier: file:///DIR or s3://BUCKET/PREFIX.")
+        str | None, _option("URL", "A second tier: file:///DIR, s3://BUCKET or valkey://HOST.")
     ] = None,
     l2_size_gb: Annotated[str | None, _option("SIZE", "The most for an L2 directory.")] = None,
     l2_deadline_s: Annotated[str, _option("SECONDS", "How long a lookup waits for L2.")] = "0.5",

@@ -1,27 +1,25 @@
 """L2 in an S3 bucket. The endpoint and the credentials come from AWS's environment variables."""
 
+import contextlib
 import io
 import math
 import os
 import re
-import threading
-import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-import numpy as np
 from obstore import exceptions
 from obstore.store import S3Store
 
+from kvshm.server.l2.backend import BackendError, NoSuchObject
 from kvshm.server.l2.objects import NAME, PREFIX, Bytes, is_ours
+from kvshm.server.l2.remote import REMEMBER_COUNT, Download, Seen
 from kvshm.shm_layout.errors import Error
 
 _TIMEOUT_S = 30
-_REMEMBER_S = 600  # after which a lifecycle rule may have removed an object
-_REMEMBER_COUNT = 1 << 16
+_READ_BYTES = 256 << 10  # the least that a download hands over at once
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _SETTINGS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "REGION", "DEFAULT_REGION")
 # What an error's text may say, and what that means. The first that matches counts.
@@ -42,15 +40,28 @@ _CAUSES = {
 }
 
 
+def from_url(url: str, size_gb: float | None) -> "Bucket":
+    match = re.fullmatch(r"(?i:s3)://([\w][\w.-]+)(?:/([^?#]*))?", url, re.ASCII)
+    if not match:
+        raise Error(
+            "a bucket in --l2 must be s3://BUCKET/PREFIX; an endpoint and credentials go in "
+            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    if size_gb:
+        raise Error("--l2-size-gb bounds only a directory; give the bucket a lifecycle rule")
+    return Bucket(match[1], (match[2] or "").strip("/"))
+
+
 class Bucket:
     """A `Backend` on S3. It remembers which objects it has seen lately, to save requests."""
 
     capacity_bytes = math.inf
+    used_bytes = None
 
     def __init__(self, bucket: str, prefix: str) -> None:
-        self._seen_at: OrderedDict[str, float] = OrderedDict()
+        self.location = f"s3://{bucket}/{prefix}"
+        self._seen = Seen[bool]()
         self._undeleted: set[str] = set()  # damaged, so a write must replace them
-        self._lock = threading.Lock()
         endpoint = next(filter(None, map(_variable, _ENDPOINT_VARIABLES)), "")
         if endpoint and not _is_url(endpoint):
             raise Error("AWS_ENDPOINT_URL is not a URL; write it like https://HOST:PORT")
@@ -75,72 +86,59 @@ class Bucket:
             ) from None
 
     def knows(self, name: str) -> bool:
-        return time.monotonic() < self._seen_at.get(name, -math.inf) + _REMEMBER_S
+        return bool(self._seen.get(name))
 
     def has(self, name: str) -> bool:
         if name in self._undeleted:
             return False
-        try:
-            self._head(name)
-        except FileNotFoundError:
-            self._forget(name)
-            return False
-        self._remember(name)
+        with _explained():
+            try:
+                self._head(name)
+            except FileNotFoundError:
+                self._seen.forget(name)
+                return False
+        self._seen.remember(name, True)
         return True
 
-    def open(self, name: str) -> io.RawIOBase:
-        try:
-            return _Download(self._store.get(name).bytes())
-        except FileNotFoundError:
-            self._forget(name)
-            raise
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[io.RawIOBase]:
+        yield Download(self._download(name))
 
     def write(self, name: str, content: Bytes) -> None:
-        # In one request, so that a kill leaves no parts behind to pay for.
-        self._store.put(name, content.data, use_multipart=False)
+        with _explained():  # in one request, so that a kill leaves no parts behind to pay for
+            self._store.put(name, content.data, use_multipart=False)
         self._undeleted.discard(name)
-        self._remember(name)
+        self._seen.remember(name, True)
 
-    def remove(self, name: str) -> None:
-        self._forget(name)
+    def discard(self, name: str) -> None:
+        self._seen.forget(name)
         try:
-            self._store.delete(name)
-        except (exceptions.BaseError, OSError):
-            if len(self._undeleted) < _REMEMBER_COUNT:
+            with _explained():
+                self._store.delete(name)
+        except BackendError:
+            if len(self._undeleted) < REMEMBER_COUNT:
                 self._undeleted.add(name)
 
     def names(self) -> Iterator[str]:
-        for page in self._store.list():
-            yield from filter(NAME.fullmatch, (each["path"] for each in page))
+        with _explained():
+            for page in self._store.list():
+                yield from filter(NAME.fullmatch, (each["path"] for each in page))
 
     def remove_if_ours(self, name: str) -> bool:
-        self._forget(name)
-        try:
-            size_bytes = min(len(PREFIX), self._store.head(name)["size"])
-            start = self._store.get_range(name, start=0, end=size_bytes) if size_bytes else b""
-        except FileNotFoundError:
-            return False
-        ours = is_ours(bytes(start))
-        if ours:
-            self._store.delete(name)
+        self._seen.forget(name)
+        with _explained():
+            try:
+                size_bytes = min(len(PREFIX), self._store.head(name)["size"])
+                start = self._store.get_range(name, start=0, end=size_bytes) if size_bytes else b""
+            except FileNotFoundError:
+                return False
+            ours = is_ours(bytes(start))
+            if ours:
+                self._store.delete(name)
         return ours
 
     def refresh(self, names: Sequence[str]) -> None:
         """A bucket has no order of use; its lifecycle rule goes by age."""
-
-    def explain(self, error: BaseException) -> str:
-        # Never the error's own text, which can quote the endpoint, the key id and the signature.
-        for pattern, cause in _CAUSES.items():
-            if re.search(pattern, str(error)):
-                return cause
-        denials = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
-        if isinstance(error, denials) or "status code: 403" in str(error):  # as a listing has it
-            return "access is denied; check the AWS credentials and the bucket's policy"
-        if isinstance(error, FileNotFoundError):
-            return "the bucket does not exist; create it, or correct --l2"
-        if status := re.search(r"status code: (\d{3})", str(error)):
-            return f"the endpoint answers HTTP {status[1]}; check its load and its log"
-        return "the endpoint does not answer; check AWS_ENDPOINT_URL and the network"
 
     def _head(self, name: str) -> None:
         try:
@@ -150,16 +148,37 @@ class Bucket:
                 self._store.get_range(name, start=0, end=1)
             raise
 
-    def _remember(self, name: str) -> None:
-        with self._lock:
-            self._seen_at[name] = time.monotonic()
-            self._seen_at.move_to_end(name)
-            if len(self._seen_at) > _REMEMBER_COUNT:
-                self._seen_at.popitem(last=False)
+    def _download(self, name: str) -> Iterator[Any]:
+        with _explained(), contextlib.suppress(FileNotFoundError):
+            yield from self._store.get(name).stream(min_chunk_size=_READ_BYTES)
+            return
+        self._seen.forget(name)
+        raise NoSuchObject
 
-    def _forget(self, name: str) -> None:
-        with self._lock:
-            self._seen_at.pop(name, None)
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except GeneratorExit:
+        raise
+    except BaseException as error:  # a panic in obstore is not an Exception
+        raise BackendError(_cause_of(error)) from None
+
+
+def _cause_of(error: BaseException) -> str:
+    """Never the error's own text, which can quote the endpoint, the key id and the signature."""
+    for pattern, cause in _CAUSES.items():
+        if re.search(pattern, str(error)):
+            return cause
+    denials = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
+    if isinstance(error, denials) or "status code: 403" in str(error):  # as a listing has it
+        return "access is denied; check the AWS credentials and the bucket's policy"
+    if isinstance(error, FileNotFoundError):
+        return "the bucket does not exist; create it, or correct --l2"
+    if status := re.search(r"status code: (\d{3})", str(error)):
+        return f"the endpoint answers HTTP {status[1]}; check its load and its log"
+    return "the endpoint does not answer; check AWS_ENDPOINT_URL and the network"
 
 
 def _variable(name: str) -> str:
@@ -176,15 +195,3 @@ def _is_url(text: str) -> bool:
         return bool(re.fullmatch(r"https?://\S+", text) and parts.hostname and parts.port != 0)
     except ValueError:  # of the port
         return False
-
-
-class _Download(io.RawIOBase):
-    """A file over downloaded bytes. Unlike BytesIO, it copies as it is read, without the GIL."""
-
-    def __init__(self, content: Any) -> None:
-        self._rest = np.frombuffer(content, np.uint8)
-
-    def readinto(self, buffer: Any) -> int:
-        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
-        np.frombuffer(buffer, np.uint8)[: len(part)] = part
-        return len(part)

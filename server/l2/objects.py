@@ -86,7 +86,9 @@ class Object:
 
     def unpack(self, source: io.RawIOBase, pool: Bytes, extents: bytes) -> None:
         """Read into L1. The bytes there are right only if this returns."""
-        header = source.read(HEADER_BYTES) or b""
+        header = b""
+        while len(header) < HEADER_BYTES and (more := source.read(HEADER_BYTES - len(header))):
+            header += more
         if not is_ours(header):
             raise BadObject("is foreign, or of an unknown version", ours=False)
         shards = self._shards(pool, extents)

@@ -9,7 +9,6 @@ that is running out of time makes a *stop*: it reads the windows at the chunk th
 
 import bisect
 import collections
-import contextlib
 import functools
 import logging
 import math
@@ -22,7 +21,7 @@ from kvshm.server.cache.cache import Cache, entry_bytes, is_whole, resume_point
 from kvshm.server.cache.index import Entry, Table
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.l1 import L1
-from kvshm.server.l2.backend import Backend
+from kvshm.server.l2.backend import Backend, NoSuchObject, explain
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import BadObject, Object, name_of
 from kvshm.server.l2.workers import Workers
@@ -138,7 +137,7 @@ class Reader:
             self._surveys -= 1
             error = outcome.exception()
             if error:
-                self._health.failed("reading", self._backend.explain(error))
+                self._health.failed("reading", explain(error))
             elif self._clock() < fetch.ends_at and not self._is_silent_since(fetch.started_at):
                 self._health.worked("reading")
             then(fetch, [] if error else outcome.result())
@@ -234,9 +233,8 @@ class Reader:
                 with self._backend.open(stored.name) as source:
                     stored.unpack(source, self._l1.pool.array, entry.extents)
             except BadObject as fault:
-                if fault.ours:  # make way for a good one, if this server may
-                    with contextlib.suppress(OSError):
-                        self._backend.remove(stored.name)
+                if fault.ours:
+                    self._backend.discard(stored.name)
                 raise
 
         ended = functools.partial(self._read_ended, entry, stored)
@@ -255,10 +253,10 @@ class Reader:
                 self._foreign[stored.name] = self._clock() + _FOREIGN_S
                 if len(self._foreign) > _MAX_FOREIGN:
                     del self._foreign[next(iter(self._foreign))]
-        elif not error or isinstance(error, FileNotFoundError):
+        elif not error or isinstance(error, NoSuchObject):
             self._health.worked("reading")
         else:
-            self._health.failed("reading", self._backend.explain(error))
+            self._health.failed("reading", explain(error))
         for fetch in self._fetches:
             if entry in fetch.awaited:
                 fetch.awaited.remove(entry)

@@ -4,21 +4,15 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
-import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from kvshm.server.cache.cache import Cache, Lease, hit_chunks, is_whole
 from kvshm.server.cache.keys import Prefixes, key_prefixes
 from kvshm.server.config import Config
 from kvshm.server.feature import Feature
 from kvshm.server.l1 import L1
-from kvshm.server.l2.backend import Backend
-from kvshm.server.l2.bucket import Bucket
-from kvshm.server.l2.directory import Directory
+from kvshm.server.l2.backend import Backend, explain
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import name_start
 from kvshm.server.l2.reader import Reader
@@ -81,7 +75,7 @@ class Tier(Feature):
         starts = Prefixes(map(name_start, namespaces))
         done = yield lambda resume: when_done(self._writer.delete(starts), self._post, resume)
         if error := done.exception():
-            raise Error(f"L1 is cleared, but not all of L2: {self._backend.explain(error)}")
+            raise Error(f"L1 is cleared, but not all of L2: {explain(error)}")
         return int(done.result())
 
     def tick(self) -> None:
@@ -101,9 +95,10 @@ class Tier(Feature):
 
     def status(self) -> dict[str, Any]:
         self._writer.collect()
-        backend = self._backend
-        size = {"l2_used_bytes": backend.used_bytes} if isinstance(backend, Directory) else {}
+        used_bytes = self._backend.used_bytes
+        size = {} if used_bytes is None else {"l2_used_bytes": used_bytes}
         return size | {
+            "l2": self._backend.location,
             "l2_healthy": not self._health.is_failing(),
             "l2_queued_chunks": self._writer.queued,
             "l2_written_chunks_total": self._writer.written,
@@ -112,28 +107,3 @@ class Tier(Feature):
             "l2_bad_objects_total": self._reader.bad_objects,
             "l2_errors_total": self._health.errors,
         }
-
-
-def open_backend(url: str, size_gb: float | None) -> Backend:
-    """The back end that `--l2` names."""
-    url = url.strip()
-    if match := re.fullmatch(r"(?i:file://(?:localhost)?)(/.*)|([/~].*|\.\.?/.*)", url):
-        try:
-            root = Path(unquote(match[1]) if match[1] else match[2]).expanduser().absolute()
-        except RuntimeError:
-            raise Error(f"--l2 {url!r} names no user's home; write ~/DIRECTORY") from None
-        bound = f"at most {size_gb:g} GiB" if size_gb else "no bound but the disk; see --l2-size-gb"
-        directory = Directory(root, size_gb * (1 << 30) if size_gb else math.inf)
-        log.info("L2 is the directory %r, with %s", str(root), bound)
-        return directory
-    if match := re.fullmatch(r"(?i:s3)://([\w][\w.-]+)(?:/([^?#]*))?", url, re.ASCII):
-        if size_gb:
-            raise Error("--l2-size-gb bounds only a directory; give the bucket a lifecycle rule")
-        bucket = Bucket(match[1], (match[2] or "").strip("/"))
-        log.info("L2 is %r", url)
-        return bucket
-    # Not quoted back, in case it holds credentials.
-    raise Error(
-        "--l2 must be file:///DIRECTORY or s3://BUCKET/PREFIX; an endpoint and credentials go in "
-        "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    )

@@ -23,7 +23,7 @@ class Workers:
         def task() -> None:
             try:
                 future.set_result(work())
-            except BaseException as error:  # a panic in obstore is not an Exception
+            except BaseException as error:
                 future.set_exception(error)
 
         self._tasks.put(task)

@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 from kvshm.server.cache.cache import Cache
 from kvshm.server.cache.index import Entry
 from kvshm.server.cache.keys import Prefixes, entry_key, key_prefixes
-from kvshm.server.l2.backend import Backend
+from kvshm.server.l2.backend import Backend, explain
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import Bytes, Object
 from kvshm.server.l2.workers import Workers
@@ -210,7 +210,7 @@ class Writer:
                 return "lost"
             self._backend.write(item.object.name, content)
         except BaseException as error:
-            self._health.failed("writing", self._backend.explain(error))
+            self._health.failed("writing", explain(error))
             return "lost"
         self._health.worked("writing")
         return "written"
@@ -246,5 +246,5 @@ class Writer:
     def _refresh(self, items: list[_Item]) -> None:
         try:
             self._backend.refresh([item.object.name for item in reversed(items)])
-        except OSError as error:
-            self._health.failed("writing", self._backend.explain(error))
+        except Exception as error:
+            self._health.failed("writing", explain(error))

@@ -5,12 +5,11 @@ import contextlib
 import json
 import socket
 import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 from tests.support.servers import wait_until
+from tests.support.tools import tool
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret"
 
@@ -31,8 +30,7 @@ def environment(port, secret=SECRET):
 @contextlib.contextmanager
 def seaweedfs(folder, bucket):
     """Yield the port of its S3 endpoint."""
-    weed = Path(sys.prefix) / "extras/tools/bin/weed"
-    assert weed.exists(), "`make test-full` installs SeaweedFS"
+    weed = tool("weed")
     credentials = [{"accessKey": KEY_ID, "secretKey": SECRET}]
     actions = ["Admin", "Read", "Write", "List"]
     identity = {"name": "test", "credentials": credentials, "actions": actions}

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from kvshm.server.l2.backend import BackendError
 from kvshm.server.l2.bucket import Bucket
 from tests.l2 import endpoints
 
@@ -22,9 +23,9 @@ def endpoint(monkeypatch):
 def explained():
     """Every use of an object starts by asking whether it is there."""
     bucket = Bucket("bucket", "")
-    with pytest.raises(Exception) as raised:
+    with pytest.raises(BackendError) as raised:
         bucket.has("name")
-    text = bucket.explain(raised.value)
+    text = str(raised.value)
     assert "dummy" not in text
     return text
 

@@ -256,7 +256,8 @@ def test_an_object_of_version_1_opens(start, folder):
     [
         (["--l2", "ftp://host/dir"], "must be file:///"),
         (["--l2", "file://relative/dir"], "must be file:///"),
-        (["--l2", "s3://user:hunter2@bucket/prefix"], "must be file:///"),
+        (["--l2", "s3://user:hunter2@bucket/prefix"], "must be s3://BUCKET"),
+        (["--l2", "valkey://:hunter2@127.0.0.1:port"], "must be like valkey://"),
         (["--l2", "file:///proc/kvshm"], "cannot write to the L2 directory '/proc/kvshm'"),
         (["--l2", "~no-such-user/dir"], "write ~/DIRECTORY"),
         (["--l2", "s3://bucket", "--l2-size-gb", 1], "lifecycle rule"),
@@ -269,8 +270,17 @@ def test_a_bad_setting_is_refused_at_start(flags, remedy):
     assert "Traceback" not in result.stderr and "hunter2" not in result.stderr
 
 
-def test_the_missing_extra_is_named(folder):
-    program = "import sys; sys.modules['obstore'] = None; from kvshm._cli import main; main()"
-    command = [sys.executable, "-c", program, *map(str, SMALL), "--l2", folder]
+@pytest.mark.parametrize(
+    ("package", "url", "extra"),
+    [
+        ("xxhash", "FOLDER", "l2"),
+        ("obstore", "s3://bucket", "l2"),
+        ("valkey", "redis://", "valkey"),
+    ],
+)
+def test_the_missing_extra_is_named(folder, package, url, extra):
+    program = f"import sys; sys.modules[{package!r}] = None; from kvshm._cli import main; main()"
+    url = url.replace("FOLDER", str(folder))
+    command = [sys.executable, "-c", program, *map(str, SMALL), "--l2", url]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1 and "kvshm[l2]" in result.stderr
+    assert result.returncode == 1 and f"kvshm[{extra}]" in result.stderr

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -16,11 +15,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvshm.connector.vllm.settings import Settings
 from tests.faults.sandbox import visit
+from tests.l2.support import PATIENT, load, store
 from tests.ops.isolation import in_own_network
 from tests.ops.test_serving import fetch
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
 from tests.support.servers import KVSHM, free_port, wait_until
+from tests.support.tools import tool
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -42,12 +43,6 @@ print("", generate_latest().decode(), sep="\\f")
 """
 
 
-def tool(name):
-    path = Path(os.environ.get("KVSHM_TEST_TOOLS", Path(sys.prefix, "extras/tools")), "bin", name)
-    assert path.exists(), f"`make test-full` installs {name}"
-    return path
-
-
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -55,7 +50,8 @@ def run(*command, **options):
 
 
 def containers(name):
-    pods = (yaml.safe_load(path.read_text())["spec"]["template"]["spec"] for path in MANIFESTS)
+    documents = (each for path in MANIFESTS for each in yaml.safe_load_all(path.read_text()))
+    pods = (each["spec"]["template"]["spec"] for each in documents if each["kind"] != "Service")
     return [each for pod in pods for each in pod["containers"] if each["name"] == name]
 
 
@@ -80,7 +76,7 @@ def server_commands():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(len(list(server_commands()))))
 @in_own_network(shm="256m")
 def test_each_servers_command_starts_passes_its_probe_and_serves_its_engines(number):
     arguments = list(server_commands())[number]
@@ -92,6 +88,22 @@ def test_each_servers_command_starts_passes_its_probe_and_serves_its_engines(num
         wait_until(lambda: answers(f"http://127.0.0.{1 + is_pod}:8080/healthcheck"))
         for extra in extras:
             assert run(*visit(Settings.parse(extra).address.url, "mapped")) == "mapped works\n"
+
+
+@pytest.mark.full
+def test_the_servers_of_the_valkey_manifest_share_through_its_store(start_server):
+    service, *_ = yaml.safe_load_all((DEPLOY / "kubernetes/valkey.yaml").read_text())
+    address = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    (valkey,) = containers("valkey")
+    (kvshm,) = (each for each in containers("kvshm") if each.get("env") == valkey["env"])
+    (flag,) = (each for each in kvshm["args"] if address in each)
+    variable, port = valkey["env"][0]["name"], free_port()
+    arguments = [each.replace(f"$({variable})", "dummy") for each in valkey["args"]]
+    with running(tool(*valkey["command"]), *arguments, "--bind", "127.0.0.1", "--port", port):
+        flags = flag.replace(address, f"127.0.0.1:{port}"), *PATIENT
+        one, two = (start_server(*flags, env={variable: "dummy"}) for _ in "12")
+        store(one, prompt := tokens_of(0, 512))
+        assert load(two, prompt) == 512
 
 
 def test_the_probes_name_the_health_check_and_the_http_port():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvshm._cli import bench, doctor, lmcache_flags, server, status
+from kvshm._cli import bench, doctor, lmcache_flags, server, status, verify
 from kvshm._cli.command import Command
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import RELEASE
@@ -26,6 +26,7 @@ app.command(cls=Command)(status.status)
 app.command(cls=Command)(status.clear)
 app.command(cls=Command)(doctor.doctor)
 app.command(cls=Command)(bench.bench)
+app.command(cls=verify.VerifyCommand)(verify.verify)
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ import pytest
 from tests.engine import inside
 from tests.engine.harness import Host, connector, prompt, same_output
 from tests.engine.models import write_eagle
+from tests.engine.verifying import TINY, run_verify
 
 pytestmark = [
     pytest.mark.cuda,
@@ -52,6 +53,26 @@ def test_a_fresh_engine_hits_and_gives_the_very_same_output(
     assert same_output(warm, cold, tolerance=0), (warm, cold)
     assert name == "sliding_window" or not same_output(altered, cold)
     assert not writer.warnings + reader.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        pytest.param("llama", TINY, id="llama"),
+        pytest.param("sliding_window", [*TINY, "--enforce-eager"], id="sliding_window"),
+        pytest.param(
+            "gated_deltanet", [*TINY, "--enforce-eager", "--enable-prefix-caching"], id="deltanet"
+        ),
+        pytest.param(
+            "llama", ["--skip-tokenizer-init", "--transport", "mapped"], id="default_memory"
+        ),
+    ],
+)
+def test_kvshm_verify_passes(model_named, name, flags):
+    done = run_verify(model_named(name), "--dtype", "bfloat16", *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+    routes = "mapped" if "--transport" in flags else "cuda_ipc, mapped, ring"
+    assert f"Verified on {routes}:" in done.stdout
 
 
 def draft(tokens):

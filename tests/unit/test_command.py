@@ -14,7 +14,8 @@ def parse(command, *arguments):
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 def test_no_flag_takes_another_flag_for_its_value(command):
-    flags = [name for option in command.params if not option.is_flag for name in option.opts]
+    options = [it for it in command.params if it.param_type_name == "option" and not it.is_flag]
+    flags = [name for option in options for name in option.opts]
     assert flags
     for flag in flags:
         for typed in flag, "--" + flag[2:].replace("-", "_"):

@@ -102,6 +102,30 @@ def write_eagle(target, folder):
     return str(folder)
 
 
+def write_deltanet_with_mtp(folder):
+    """Qwen3-Next with one MTP module: its attention layer, fed mostly by the next embedding."""
+    import torch
+    from safetensors.torch import load, save_file
+
+    path, size = (
+        Path(write_model("gated_deltanet", folder), "model.safetensors"),
+        _BASE["hidden_size"],
+    )
+    weights = load(path.read_bytes())
+    weights |= {
+        name.replace("model.layers.1.", "mtp.layers.0."): tensor.clone()
+        for name, tensor in weights.items()
+        if name.startswith("model.layers.1.")
+    }
+    for norm in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":
+        weights[f"mtp.{norm}.weight"] = torch.zeros(size)  # this model adds 1 to a norm's weight
+    weights["mtp.fc.weight"] = torch.cat([torch.eye(size), 0.01 * torch.eye(size)], dim=1)
+    save_file(weights, path)
+    config = json.loads(path.with_name("config.json").read_text())
+    path.with_name("config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    return str(folder)
+
+
 def write_adapter(folder, seed=0):
     """A LoRA adapter for "llama" that changes its keys and values."""
     import torch

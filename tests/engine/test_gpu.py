@@ -1,12 +1,14 @@
-"""Real vLLM 0.35 on a real GPU, over both routes."""
+"""Real vLLM on a real GPU, over both routes."""
 
+import contextlib
 import importlib.util
+import os
 
 import pytest
 
 from tests.engine import inside
-from tests.engine.harness import Host, connector, prompt, same_output
-from tests.engine.models import write_eagle
+from tests.engine.harness import ENGINE_OPTIONS, Host, connector, prompt, same_output
+from tests.engine.models import write_deltanet_with_mtp, write_eagle
 from tests.engine.verifying import TINY, run_verify
 
 pytestmark = [
@@ -75,8 +77,9 @@ def test_kvshm_verify_passes(model_named, name, flags):
     assert f"Verified on {routes}:" in done.stdout
 
 
-def draft(tokens):
-    """Return the reply, the accepted drafts of each step, and the drafter's KV of the prompt."""
+@contextlib.contextmanager
+def counting_drafts():
+    """Gives a list that gets the accepted drafts of each step."""
     scheduler, accepted = inside.core().scheduler, []
     update = scheduler.update_from_output
 
@@ -86,8 +89,14 @@ def draft(tokens):
         return update(output, result)
 
     scheduler.update_from_output = count
-    reply, (pages,) = inside.pages_of_a_prompt(tokens, 768, poison=False, max_tokens=64)
+    yield accepted
     scheduler.update_from_output = update
+
+
+def draft(tokens):
+    """Return the reply, the accepted drafts of each step, and the drafter's KV of the prompt."""
+    with counting_drafts() as accepted:
+        reply, (pages,) = inside.pages_of_a_prompt(tokens, 768, poison=False, max_tokens=64)
     return reply, accepted, pages.digests
 
 
@@ -104,3 +113,35 @@ def test_eagle_accepts_after_a_hit_what_it_accepts_after_vllms_own(
         reply, *loaded = reader.call(draft, tokens)
     assert reply.cached_tokens == own_reply.cached_tokens == 768
     assert own[0] and loaded == own
+
+
+def allow_untested():
+    os.environ["KVSHM_UNTESTED_VLLM"] = "1"
+
+
+def answer(tokens):
+    """Return the reply, and the accepted drafts of each step."""
+    with counting_drafts() as accepted:
+        (reply,) = inside.generate([tokens], max_tokens=64)
+    inside.settle()
+    return reply, accepted
+
+
+def test_a_recurrent_model_with_mtp_gives_after_a_hit_what_it_gives_after_vllms_own(
+    gpu_host, server, tmp_path
+):
+    model, tokens = gpu_host.run(write_deltanet_with_mtp, tmp_path / "model"), prompt(0)
+    options = ENGINE_OPTIONS | ON_GPU | {"kv_transfer_config": connector(server.url)}
+    options |= {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    answers = []
+    for is_writer in True, False:
+        with gpu_host.fork() as engine:
+            engine.call(allow_untested)
+            engine.call(inside.start, model, **options)
+            engine.ask(tokens if is_writer else prompt(1))
+            answers.append(engine.call(answer, tokens))
+        assert not engine.warnings
+    (own, accepted_after_own), (loaded, accepted_after_load) = answers
+    assert loaded.cached_tokens == own.cached_tokens > 0
+    assert same_output(loaded, own, tolerance=0)
+    assert accepted_after_own and accepted_after_load == accepted_after_own

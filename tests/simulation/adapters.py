@@ -91,6 +91,9 @@ class Release26:
     def hasher(self, scheduler):
         return kv_cache_utils.get_request_block_hasher(scheduler.hash_block_size, sha256)
 
+    def cut_hashes(self, request, config, cache_config):
+        """A connector that shortens a prompt leaves its hashes as they are."""
+
     # The runner
 
     def may_skip_drafter(self, config):
@@ -175,6 +178,11 @@ class Release34(Release33):
     def resolve_lookahead(self, config):
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 
+    def cut_hashes(self, request, config, cache_config):
+        request.truncate_block_hashes(
+            cache_config.hash_block_size, config.num_hash_lookahead_tokens
+        )
+
     def may_skip_drafter(self, config):
         return False
 
@@ -211,7 +219,8 @@ class Release35(Release34):
 
     def checkpoint(self, scheduler, output, name, group, start):
         manager = scheduler.kv_cache_manager.coordinator.single_type_managers[group]
-        if name in manager._checkpoints and name not in output.scheduled_spec_decode_tokens:
+        has_one = manager.prefix_caching and name in manager._checkpoints
+        if has_one and name not in output.scheduled_spec_decode_tokens:
             tokens, column = manager._checkpoints[name][:2]
             return tokens, manager.req_to_blocks[name][column].block_id
 

@@ -2,6 +2,8 @@
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from tests.simulation.adapters import adapter
+
 
 class _Member(base.KVConnectorBase_V1, base.SupportsHMA):
     requires_kv_delivery = False
@@ -22,23 +24,25 @@ class _Member(base.KVConnectorBase_V1, base.SupportsHMA):
     save_kv_layer = wait_for_save = _nothing
 
 
-def _shorten(request):
-    """As a prefill node's NIXL does to a recurrent model's prompt. The hashes stay as they are."""
-    cut = (request.kv_transfer_params or {}).pop("cut", 0)
-    if 0 < cut < request.num_prompt_tokens:
-        del request.prompt_token_ids[-cut:], request._all_token_ids[-cut:]
-        request.num_prompt_tokens -= cut
-        request.max_tokens = 1
+class _Cutter(_Member):
+    def _shorten(self, request):
+        """As a prefill node's NIXL does to a recurrent model's prompt."""
+        cut = (request.kv_transfer_params or {}).pop("cut", 0)
+        if 0 < cut < request.num_prompt_tokens:
+            del request.prompt_token_ids[-cut:], request._all_token_ids[-cut:]
+            request.num_prompt_tokens -= cut
+            request.max_tokens = 1
+            adapter.cut_hashes(request, self._vllm_config, self._kv_cache_config)
 
 
-class Shortener(_Member):
+class Shortener(_Cutter):
     def on_new_request(self, request):
-        _shorten(request)
+        self._shorten(request)
 
 
-class LateShortener(_Member):
+class LateShortener(_Cutter):
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        _shorten(request)
+        self._shorten(request)
         return 0, False
 
 

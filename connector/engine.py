@@ -32,10 +32,11 @@ class Endpoint:
     model: str
     engine: str
     runtime: Runtime = REAL
+    ranks: int = 0  # of the whole engine, if they may be on several hosts
 
     def register(self, rank: int = 0, engine_report: EngineReport | None = None) -> Register:
         names = attach.label(self.model), attach.label(self.engine)
-        return Register(*names, rank=rank, engine_report=engine_report)
+        return Register(*names, rank=rank, engine_report=engine_report, engine_ranks=self.ranks)
 
 
 def engine_report(

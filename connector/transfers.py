@@ -52,6 +52,12 @@ class Transfers:
         """Whether the server seems well. This never waits."""
         return self._link.peek() is not None
 
+    @property
+    def server_epoch(self) -> int | None:
+        """Which run of which server this client has, or None unless it seems well."""
+        session = self._link.peek()
+        return session.epoch if session else None
+
     def close(self) -> None:
         """Finish what is queued, which takes no time if the server is gone, and leave.
 

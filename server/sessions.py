@@ -87,6 +87,7 @@ class ServerSession:
     ) -> None:
         self.number, self.state = number, SessionState.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
+        self.engine_ranks = register.engine_ranks
         self.route_name, self.block_bytes = register.route, register.block_bytes
         self.route = runtime.routes.get(register.route or "")
         self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0
@@ -119,7 +120,8 @@ class ServerSession:
     def check_may_lease(self, namespace: m.Namespace) -> None:
         """Raise unless this rank's blocks have the namespace's sizes, and no limit is reached."""
         self.check()
-        expected = tuple(group.block_bytes[self.rank : self.rank + 1] for group in namespace.groups)
+        position = namespace.position_of(self.rank)
+        expected = tuple(group.block_bytes[position : position + 1] for group in namespace.groups)
         if not self.route or expected != tuple((size,) for size in self.block_bytes):
             raise Error(
                 f"rank {self.rank} registered blocks of {self.block_bytes} bytes, which is not "

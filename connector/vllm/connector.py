@@ -82,6 +82,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         if self._is_scheduler:
             _log_settings(config, self._settings)
         releases.check_version(vllm.__version__)
+        self._settings.check_nodes(config)
         untested.check_transport(self._settings.transport)
         if self._is_scheduler:
             patches.wrap_scheduler()

@@ -13,9 +13,10 @@ from typing import Any
 from kvshm.connector.attach import parse_transport
 from kvshm.connector.engine import Endpoint
 from kvshm.connector.parsing import parse_count, parse_flag, parse_retention, parse_seconds
+from kvshm.connector.vllm.hosts import launched_node, may_span_hosts
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.runtime import Runtime
-from kvshm.transport.protocol.address import DEFAULT_PORT, Address
+from kvshm.transport.protocol.address import DEFAULT_PORT, DEFAULT_URL, Address
 
 log = logging.getLogger(__name__)
 
@@ -40,23 +41,25 @@ def _port(value: Any, name: str) -> int:
     raise Error(f"{name} is {value!r}; set it to the server's --port, from 1 to 65535")
 
 
-def _one_url(value: Any, name: str) -> str:
+def _urls(value: Any, name: str) -> list[str]:
     if isinstance(value, str) and re.match(r'\s*\[\s*"', value):
         try:
             value = json.loads(value)
         except ValueError:
-            raise Error(f"{name} is {value!r}; give one URL, or a list of one") from None
+            raise Error(
+                f"{name} is {value!r}; give one URL, or a list of one for each node"
+            ) from None
     urls = value if isinstance(value, list | tuple) else str(value).split(",")
     urls = [url for url in (str(url).strip() for url in urls) if url]
-    if len(urls) != 1:
-        raise Error(f"{name} names {len(urls)} servers; run one kvshm server a host, and name that")
-    return _host(urls[0], name)
+    if not urls:
+        raise Error(f"{name} names no server; give one URL, or a list of one for each node")
+    return [_host(url, name) for url in urls]
 
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "host": _host,
     "port": _port,
-    "server_urls": _one_url,
+    "server_urls": _urls,
     "mq_timeout": parse_seconds,
     "heartbeat_interval": parse_seconds,
     "save_decode_cache": parse_flag,
@@ -119,6 +122,7 @@ class Settings:
     lazy_offload: bool = False
     transport: str = "auto"
     notices: tuple[str, ...] = ()  # a line for each key that has no effect
+    later_addresses: tuple[Address, ...] = ()  # of nodes 1 and up, unless `address` serves all
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, Any] | None) -> "Settings":
@@ -146,15 +150,33 @@ class Settings:
             else:
                 raise Error(f"{typed!r} is not a setting; {_hint(name, prefix, _KEYS)}")
         host, port = values.pop("host", None), values.pop("port", None)
-        url = values.pop("server_urls", None) or host or "localhost"
-        address = Address.parse(url, DEFAULT_PORT if port is None else port)
+        url, *later_urls = values.pop("server_urls", None) or [host or "localhost"]
+        address, *later = (Address.parse(each, port or DEFAULT_PORT) for each in (url, *later_urls))
         if port not in (None, address.port) or Address.parse(host or url, address.port) != address:
             notices.append(f"the address settings disagree, and {address.url} is the one in use")
-        return cls(address, notices=tuple(notices), **values)
+        return cls(address, notices=tuple(notices), later_addresses=tuple(later), **values)
+
+    def check_nodes(self, config: Any) -> None:
+        """Raise `Error` unless there is one address for all nodes, or one for each."""
+        servers, (_, nodes) = 1 + len(self.later_addresses), launched_node(config)
+        if servers not in (1, nodes):
+            raise Error(
+                f"server_urls names {servers} servers, but --nnodes is {nodes}; give one URL for "
+                "each node in the order of --node-rank, or one that means each node's own server, "
+                f"such as {DEFAULT_URL}"
+            )
+
+    def address_for(self, config: Any) -> Address:
+        """This node's server. A list that is too short still tells where to report that."""
+        node, _ = launched_node(config)
+        is_listed = 0 < node <= len(self.later_addresses)
+        return self.later_addresses[node - 1] if is_listed else self.address
 
     def endpoint(self, config: Any, runtime: Runtime) -> Endpoint:
         names = config.model_config.model, str(config.kv_transfer_config.engine_id)
-        return Endpoint(self.address, self.mq_timeout, self.heartbeat_interval, *names, runtime)
+        patience = self.mq_timeout, self.heartbeat_interval
+        ranks = config.parallel_config.world_size if may_span_hosts(config) else 0
+        return Endpoint(self.address_for(config), *patience, *names, runtime, ranks)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.hosts import Host, Place
 from kvshm.transport.protocol.messages import Retrieve, Store
 
 Updates = dict[int, int]  # by rank: how often its weights have been updated
@@ -36,7 +37,6 @@ class Shard:
 
     block_bytes: tuple[int, ...]  # by group
     signature: bytes
-    host: str
     group_numbers: tuple[int, ...]  # vLLM's, for those groups
     replicas: int
 
@@ -48,6 +48,7 @@ class Jobs(KVConnectorMetadata):
     stores: list[StoreJob] = field(default_factory=list)
     loads: list[LoadJob] = field(default_factory=list)
     updates: Updates = field(default_factory=dict)  # that the scheduler knew of when it planned
+    hosts: tuple[Host, ...] = ()  # of an engine that has several
     wants_shards: bool = False
     idle: bool = False  # the step computes nothing
     is_caching: bool = False  # if not, no further job will come, and the workers leave the server
@@ -63,6 +64,7 @@ class Progress(probes.WorkerMetadata):
     shards: dict[int, Shard] = field(default_factory=dict)  # by rank
     updates: Updates = field(default_factory=dict)
     problem: str = ""  # why a rank cannot cache
+    places: dict[int, Place] = field(default_factory=dict)  # by rank; only those that have changed
 
     def aggregate(self, other: "Progress") -> "Progress":
         return Progress(
@@ -72,6 +74,7 @@ class Progress(probes.WorkerMetadata):
             self.shards | other.shards,
             self.updates | other.updates,
             self.problem or other.problem,
+            self.places | other.places,
         )
 
 

@@ -84,11 +84,12 @@ class Cache:
     def find(self, retrieve: Retrieve, rank: int) -> tuple[int, Lease]:
         """Return the length of the hit in chunks, and a lease on what a rank must read of it."""
         namespace = retrieve.namespace
+        position = namespace.position_of(rank)
         _check_per_group(namespace, retrieve.skip_blocks)
         table = self.table(namespace, retrieve.keys)
-        self._use(Stage.LOAD, rank > 0, namespace, retrieve.keys, table)
+        self._use(Stage.LOAD, position > 0, namespace, retrieve.keys, table)
         hit = hit_chunks(namespace, table)
-        lease = Lease(Direction.LOAD, rank // namespace.replicas, namespace.chunk_tokens, [])
+        lease = Lease(Direction.LOAD, position // namespace.replicas, namespace.chunk_tokens, [])
         extents = []
         for group, row, skip in zip(namespace.groups, table, retrieve.skip_blocks, strict=True):
             # The client has the first blocks already, and they may end inside an entry.
@@ -99,7 +100,7 @@ class Cache:
             if not entries:
                 continue
             start, end = shard_span(group, lease.shard)
-            skip_bytes = skip_blocks * group.block_bytes[rank]
+            skip_bytes = skip_blocks * group.block_bytes[position]
             shards = _shard_extents(group, lease.shard, entries)
             if skip_bytes:
                 shards[0] = arena.cut(shards[0], skip_bytes, end - start)
@@ -118,10 +119,11 @@ class Cache:
         """
         _check_store(store)
         namespace = store.namespace
+        position = namespace.position_of(rank)
         if self._admitted:
             self._drop_admitted(store)
         table = self.table(namespace, store.keys)
-        lease = Lease(Direction.STORE, rank // namespace.replicas, namespace.chunk_tokens, [])
+        lease = Lease(Direction.STORE, position // namespace.replicas, namespace.chunk_tokens, [])
         lease.headless = _lacks_head(store, table)
         if lease.headless:
             lease.chunks = [[] for _ in namespace.groups]
@@ -129,7 +131,7 @@ class Cache:
             with self._leased(tail_first(table)):  # room for a prefix must not cost its own head
                 yield from self._claim(store, lease)
             table = self.table(namespace, store.keys)
-        self._use(Stage.STORE, rank > 0, namespace, store.keys, table, store.prompt_len)
+        self._use(Stage.STORE, position > 0, namespace, store.keys, table, store.prompt_len)
         self.unfit_entries += lease.unfit
         return lease
 
@@ -296,8 +298,13 @@ def tail_first(table: Table) -> list[Entry]:
 
 @functools.lru_cache(256)
 def entry_bytes(group: Group) -> int:
-    """The size in L1 of one entry of a group, with all of its shards."""
-    return sum(arena.aligned(size * group.entry_blocks) for size in group.shard_block_bytes)
+    """The size in L1 of one entry of a group, with all of its shards.
+
+    A host's pipeline stages may have no layer of a group. Its entries then only mark what the other
+    hosts were given, and take the least room that there is.
+    """
+    sizes = (arena.aligned(size * group.entry_blocks) for size in group.shard_block_bytes)
+    return sum(sizes) or arena.ALIGNMENT_BYTES
 
 
 @functools.lru_cache(256)
@@ -381,7 +388,8 @@ def _check_store(store: Store) -> None:
     chunks = len(store.keys) // KEY_BYTES
     if any(chunk >= chunks for offered in store.chunks for chunk in offered):
         raise Error("a store offers a chunk that it has no key for")
-    if not all(map(entry_bytes, store.namespace.groups)):
+    groups = store.namespace.groups
+    if not (store.namespace.ranks or all(any(group.block_bytes) for group in groups)):
         raise Error("a cache group has no bytes on any rank; leave it out of the namespace")
     end = chunks * store.namespace.chunk_tokens
     if end > store.prompt_len and not store.save_decode_cache:

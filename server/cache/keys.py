@@ -7,6 +7,8 @@ The digest is the start of the SHA-256 of this array, in MessagePack's shortest 
 
     [identity, chunk_tokens, [[entry_blocks, window_chunks, [block_bytes by rank]] by group]]
 
+For one host of an engine that has several, the array of that host's ranks is a fourth element.
+
 A new field of a message changes no key until it is added here. Then leave it out while it has the
 value that earlier releases assumed.
 
@@ -30,7 +32,8 @@ _DIGEST_BYTES = 14
 def key_prefixes(namespace: Namespace) -> tuple[bytes, ...]:
     """What the keys of each group start with."""
     groups = [[it.entry_blocks, it.window_chunks, it.block_bytes] for it in namespace.groups]
-    encoded = msgspec.msgpack.encode([namespace.identity, namespace.chunk_tokens, groups])
+    ranks = [namespace.ranks] if namespace.ranks else []
+    encoded = msgspec.msgpack.encode([namespace.identity, namespace.chunk_tokens, groups, *ranks])
     digest = hashlib.sha256(encoded).digest()[:_DIGEST_BYTES]
     sharing = namespace.replicas.to_bytes(2) if namespace.replicas > 1 else b""
     return tuple(sharing + digest + number.to_bytes() for number in range(len(groups)))

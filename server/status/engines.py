@@ -33,8 +33,12 @@ class Engines:
 
     def rows(self, present: list[ServerSession], in_l1: Collection[str]) -> list[dict[str, Any]]:
         """A row for each connected engine. `in_l1` names the engines that have entries there."""
-        workers = collections.Counter(session.engine for session in present if session.route)
+        workers: dict[str, list[ServerSession]] = collections.defaultdict(list)
+        for session in present:
+            if session.route:
+                workers[session.engine].append(session)
         here = [it for session in present if (it := self._by_session.get(session.number))]
+        here += _scheduled_elsewhere(workers, {engine.name for engine in here})
         earlier = [it for it in self._by_session.values() if it.name in in_l1]
         # Two kinds of a model are enough for each of its engines to differ from one.
         kinds: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
@@ -53,12 +57,31 @@ class Engines:
         ]
 
 
-def _state(report: EngineReport, workers: int) -> dict[str, str]:
+def _scheduled_elsewhere(workers: dict[str, list[ServerSession]], known: set[str]) -> list[_Engine]:
+    """The engines on several hosts that have only workers on this one."""
+    report = EngineReport("caching", "its scheduler's host shows the state of the whole engine")
+    return [
+        _Engine(first.label, name, report)
+        for name, (first, *_) in workers.items()
+        if first.engine_ranks and name not in known
+    ]
+
+
+def _state(report: EngineReport, workers: list[ServerSession]) -> dict[str, str]:
     """An engine's state. Its scheduler cannot see whether its workers have reached the server."""
-    if report.state != "uncached" and workers < report.ranks:
-        reason = f"{workers} of its {report.ranks} workers are connected; see the engine's log"
+    if report.state != "uncached" and len(workers) < report.ranks:
+        reason = f"{len(workers)} of its {report.ranks} workers are connected; see the engine's log"
         return {"state": "uncached", "reason": reason}
-    return {"state": report.state, "reason": report.reason}
+    notes = filter(None, (_part_here(workers), report.reason))
+    return {"state": report.state, "reason": "; ".join(notes)}
+
+
+def _part_here(workers: list[ServerSession]) -> str:
+    """Which of an engine's ranks this server has, unless it has all or none."""
+    ranks = sorted({worker.rank for worker in workers})
+    if not ranks or len(ranks) >= workers[0].engine_ranks:
+        return ""
+    return f"this host has rank {', '.join(map(str, ranks))} of its {workers[0].engine_ranks} ranks"
 
 
 def _differences(own: dict[str, str], kinds: list[dict[str, str]]) -> list[dict[str, str]]:

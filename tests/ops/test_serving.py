@@ -79,7 +79,7 @@ def write_model_with_tokenizer(folder):
 
 @contextlib.contextmanager
 def running(command, health_url, log_path, env=None):
-    """Yields a function that reads the log."""
+    """Yields a function that reads the log. Without a `health_url`, it does not wait."""
     program, *arguments = shlex.split(command)
     with open(log_path, "w") as log:
         process = subprocess.Popen(
@@ -94,7 +94,7 @@ def running(command, health_url, log_path, env=None):
     def healthy():
         assert process.poll() is None, log_path.read_text()[-6000:]
         with contextlib.suppress(OSError):
-            return fetch(health_url) is not None
+            return not health_url or fetch(health_url) is not None
 
     try:
         wait_until(healthy, 600)

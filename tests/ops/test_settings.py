@@ -59,6 +59,12 @@ def test_ipv6_works_with_or_without_brackets(keys):
     assert parse(**keys).address.url == "tcp://[::1]:6555"
 
 
+@pytest.mark.parametrize("urls", [["a:1", "tcp://b"], "a:1, b", '["a:1", "b"]'], ids=str)
+def test_a_list_has_an_address_for_each_node(urls):
+    expected = Settings(Address("a", 1), later_addresses=(Address("b", 5555),))
+    assert parse(server_urls=urls) == expected
+
+
 @pytest.mark.parametrize("key", ["save_decode_cache", *(p + "save_decode_cache" for p in PREFIXES)])
 def test_a_flag_may_be_a_boolean_a_word_or_a_number(key):
     for typed in False, "false", "False", " FALSE ", 0, "0", "no", "off":
@@ -82,8 +88,8 @@ def test_numbers_may_be_strings_and_a_route_may_be_in_any_case():
         ),
         ("host", "box:" + "9" * 5000, "not a server address"),
         ("server_urls", "box:70000", "70000 is not a port"),
-        ("server_urls", ["a:1", "b:2"], "names 2 servers; run one"),
-        ("server_urls", "a:1,b:2", "names 2 servers; run one"),
+        ("server_urls", ["a:1", "b:70000"], "70000 is not a port"),
+        ("server_urls", " , ", "names no server"),
         ("server_urls", '["a:1"', "a list of one"),
         *(("mq_timeout", bad, "seconds above 0") for bad in (0, -1, "nan", "inf", "5s", True, [])),
         ("heartbeat_interval", "soon", "heartbeat_interval is 'soon'"),

@@ -32,6 +32,9 @@ _MUST_HAPPEN = (
     ),
     *(f"{event} with {trait}" for event in _SURVIVED for trait in _NEW_KINDS),
     *(f"hits with {ranks} {kind} ranks" for ranks in (2, 3) for kind in ("tensor", "pipeline")),
+    *(f"{event} with {count} hosts" for event in _SURVIVED for count in (2, 3)),
+    *(f"hits with {kind} across hosts" for kind in ("tensor ranks", "stages", "repeated KV")),
+    "hits with hosts of unequal size",
     *(f"hits with prefix caching {state}" for state in ("on", "off")),
 )
 

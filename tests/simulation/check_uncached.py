@@ -10,7 +10,6 @@ import torch
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
-from kvshm.connector.vllm.model import shard
 from tests.simulation.configs import Layer
 from tests.simulation.connector import KVShmConnector
 from tests.simulation.engine import Engine
@@ -106,10 +105,11 @@ def test_tensors_that_are_not_paged_get_one_line(host, lines):
     check_uncached(engine, lines, "layers.0 is not paged")
 
 
-def test_ranks_on_two_hosts_get_one_line(host, lines, monkeypatch):
-    boots = iter("ab")
-    monkeypatch.setattr(shard, "Path", lambda _: SimpleNamespace(read_text=boots.__next__))
-    check_uncached(start(host, tensor_ranks=2), lines, "several hosts")
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_list_of_servers_that_does_not_match_the_nodes_gets_one_line(host, lines, nodes):
+    settings, sections = {"kvshm.server_urls": ["a", "b"]}, {"parallel_config": {"nnodes": nodes}}
+    engine = start(host, tensor_ranks=3, settings=settings, sections=sections)
+    check_uncached(engine, lines, f"names 2 servers, but --nnodes is {nodes}; give one URL")
 
 
 def test_a_rank_that_does_not_report_gets_one_line(host, lines):

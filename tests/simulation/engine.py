@@ -43,7 +43,9 @@ class _Sequence:
 
 
 class Engine:
-    def __init__(self, host, config, layers_by_rank, spare_blocks=200):
+    def __init__(self, host, config, layers_by_rank, spare_blocks=200, nodes=None):
+        """`nodes` has each rank's place in `host.hosts`. The scheduler is on `host` itself."""
+        self.nodes = nodes or [0] * len(layers_by_rank)
         self.host, self.config, self.seen = host, config, host.seen
         config.simulated_runtime = host.runtime
         self.lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
@@ -127,6 +129,9 @@ class Engine:
 
     def _add_worker(self, rank, cache_config, layers):
         config = configs.changed(self.config, parallel_config={"rank": rank})
+        config.simulated_runtime = self.host.hosts[self.nodes[rank]].runtime
+        if config.parallel_config.nnodes > 1:
+            config.parallel_config.node_rank = self.nodes[rank]
         tensors = configs.allocate(config, cache_config)
         self.workers.append(make_worker(config, cache_config))
         self.workers[-1].register_kv_caches(tensors)

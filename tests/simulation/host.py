@@ -11,6 +11,7 @@ import functools
 import itertools
 import logging
 import math
+from types import SimpleNamespace
 
 from kvshm.server import tasks
 from kvshm.shm_layout import errors
@@ -26,24 +27,32 @@ from kvshm.transport.routes.route import Direct
 from tests.simulation.server import Server
 
 _SLACK_S = 990.0  # so that a transfer which the seed puts off is not overdue for its size
+_SHARED = "hosts", "links", "lanes", "sessions", "threads", "seen", "_clock", "_numbers", "_faults"
 
 
 class Host:
-    """One server, and every link and thread of its clients."""
+    """One server, and every link and thread of its clients.
 
-    def __init__(self, rng, chunk_tokens, l1_bytes=1 << 16):
+    Hosts that are made `beside` each other share their time and their lists of what can move. So
+    any one of them lets time pass, and runs copies, for all.
+    """
+
+    def __init__(self, rng, chunk_tokens, l1_bytes=1 << 16, beside=None):
         self.rng, self.chunk_tokens, self.l1_bytes = rng, chunk_tokens, l1_bytes
-        self.now = 1000.0
+        self._clock = SimpleNamespace(now=1000.0)
         self.stalled_since = None
         self.copy_failure_rate = 0.0
         self.eviction_rate = 0.0  # between a lookup and its load
         self.lookup_delays_s = [0.0]
         self.server_copies = rng.random() >= 0.3  # as on cuda_ipc, for engines that allow it
-        self.links, self.lanes, self.sessions, self.threads = [], [], [], []
+        self.hosts, self.links, self.lanes, self.sessions, self.threads = [], [], [], [], []
         self.attaching = None  # the link that is taking its turn
         self.seen = collections.Counter()
         self.check_commit = lambda store, rank, chunks, payload: None
         self._numbers, self._faults = itertools.count(1), []
+        for name in _SHARED if beside else ():
+            setattr(self, name, getattr(beside, name))
+        self.hosts.append(self)
         self.routes = {
             "cuda_ipc": ROUTES["cuda_ipc"]._replace(
                 open_client=self._open_ipc_client,
@@ -65,6 +74,14 @@ class Host:
             slack_s=_SLACK_S,
         )
         self.start()
+
+    @property
+    def now(self):
+        return self._clock.now
+
+    @now.setter
+    def now(self, seconds):
+        self._clock.now = seconds
 
     @contextlib.contextmanager
     def installed(self):
@@ -104,8 +121,9 @@ class Host:
         self.now += seconds
         for each in self.sessions.copy():
             each.turn(seconds)
-        if self.answers:
-            self.server.service.tick()
+        for host in self.hosts:
+            if host.answers:
+                host.server.service.tick()
         for each in self.links.copy():
             each.watch()
         self.run_chores()

@@ -17,6 +17,7 @@ from kvshm.transport.protocol.messages import KEY_BYTES
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
 from tests.simulation.host import Host
 from tests.simulation.models import draw_model
+from tests.simulation.nodes import draw_nodes, spread, traits_of
 
 MAX_TOKENS = 72
 _MAX_DRAIN_TICKS = 3000
@@ -30,16 +31,8 @@ class Scenario:
         """A plain one has only what kvshm caches unasked on a release that it has not tested."""
         self.is_plain = is_plain
         self.rng = rng = random.Random(seed)
-        self.host = Host(
-            rng, rng.choice([8, 8, 16, 10]), rng.choice([1 << 11, 1 << 13, 1 << 16, 1 << 16])
-        )
-        self.host.eviction_policy = rng.choice(["LRU", "adaptive"])
-        self.host.start()
-        self.host.copy_failure_rate = rng.choice([0, 0, 0.05, 0.2])
-        self.host.lookup_delays_s = rng.choice([[0.0], [0.0, 0.0005, 0.02], [0.0, 0.0, 0.1, 0.5]])
-        self.host.eviction_rate = rng.choice([0, 0, 0.3])
-        self.host.check_commit = self._check_commit
-        self.seen = self.host.seen
+        self.host = self._add_host(beside=None)  # the schedulers'
+        self.seen, self.hosts = self.host.seen, self.host.hosts
         self.fault_rate = rng.choice([0, 0.05, 0.2])
         self.allocation_failure_rate = rng.choice([0, 0, 0.1])
         self.save_decode = rng.random() < 0.3
@@ -66,17 +59,32 @@ class Scenario:
 
     # The deployment
 
+    def _add_host(self, beside):
+        rng, sizes = self.rng, [1 << 11, 1 << 13, 1 << 16, 1 << 16]
+        host = Host(rng, rng.choice([8, 8, 16, 10]), rng.choice(sizes), beside)
+        host.eviction_policy = rng.choice(["LRU", "adaptive"])
+        host.start()
+        host.copy_failure_rate = rng.choice([0, 0, 0.05, 0.2])
+        host.lookup_delays_s = rng.choice([[0.0], [0.0, 0.0005, 0.02], [0.0, 0.0, 0.1, 0.5]])
+        host.eviction_rate = rng.choice([0, 0, 0.3])
+        host.check_commit = self._check_commit
+        return host
+
     def _start_engines(self):
         rng = self.rng
         model = draw_model(rng)
         while self.is_plain and (model.speculation or model.kinds != ("full",)):
             model = draw_model(rng)
+        nodes = draw_nodes(rng, len(model.layers_by_rank))
+        for _ in range(max(nodes)):
+            self._add_host(beside=self.host)
         if model.is_recurrent and model.speculation:
             os.environ[UNTESTED_VARIABLE] = "1"
         if "ring" in model.kinds:  # few seeds draw one, and some of its loads must fail
             self.host.eviction_rate = 0.3
         prefix_caching = model.is_recurrent or rng.random() < 0.7
         fine_hashes = model.kinds == ("recurrent", "full") and model.is_plain and rng.random() < 0.3
+        fine_hashes &= not model.has_draft_window  # vLLM refuses the two together
         roles = rng.choice(
             [["kv_both"]] * (1 if prefix_caching else 4)
             + [["kv_both"] * 2, ["kv_producer", "kv_consumer"], ["kv_producer", "kv_both"]]
@@ -102,17 +110,19 @@ class Scenario:
                 members=members,
                 **model.ranks,
             )
+            config = spread(config, nodes)
             if model.speculation:
                 config = configs.speculating(config, model.speculation)
             config.cache_config.prefix_match_unit = 2 if fine_hashes else None
             config.cache_config.prefix_cache_retention_interval = rng.choice([0, None])
             spare_blocks = max(rng.choice([2, 8, 20, 100]), model.least_spare_blocks)
-            engine = Engine(self.host, config, model.layers_by_rank, spare_blocks)
+            engine = Engine(self.host, config, model.layers_by_rank, spare_blocks, nodes)
             engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
             self._fail_some_allocations(engine.scheduler.kv_cache_manager)
             self.engines.append(engine)
         self.traits = [
             *model.traits,
+            *traits_of(nodes, model),
             self.host.eviction_policy,
             f"prefix caching {'on' if prefix_caching else 'off'}",
             *([f"kvshm as member {members.index(None)}"] if members else []),
@@ -197,7 +207,7 @@ class Scenario:
         elif fault == "stick":
             self.rng.choice(self.host.lanes).stuck = True
         else:
-            getattr(self.host, fault)()
+            getattr(self.rng.choice(self.hosts), fault)()
         self.seen[fault] += 1
 
     def _empty(self, engine, reset):
@@ -207,8 +217,9 @@ class Scenario:
             engine.collect_steps()
         if is_prompt := self.rng.random() < 0.5:
             host.run_copies()
-        is_healthy = is_prompt and host.answers and not any(lane.stuck for lane in host.lanes)
-        is_healthy &= all(each.server is host.server for each in host.sessions)  # no old DMA
+        is_healthy = is_prompt and all(each.answers for each in self.hosts)
+        is_healthy &= not any(lane.stuck for lane in host.lanes)
+        is_healthy &= all(each.is_server_alive() for each in host.sessions)  # no old DMA
         is_vllms_doing = any(request.resumable for request in scheduler.requests.values()) or (
             engine.config.kv_transfer_config.kv_connector == "MultiConnector"
             and scheduler.defer_block_free
@@ -252,7 +263,8 @@ class Scenario:
                 self._check_jobs(engine, engine.jobs.pop())
 
     def _recover(self):
-        self.host.resume() if self.host.cache else self.host.start()
+        for host in self.hosts:
+            host.resume() if host.cache else host.start()
         for lane in self.host.lanes:
             lane.stuck = False
 
@@ -272,7 +284,7 @@ class Scenario:
         # Where a second longest request fits, every request must end with no help from the server.
         roomy = all(e.pool.num_gpu_blocks > 2 * e.longest_blocks for e in self.engines)
         if roomy and self.fault_rate and self.rng.random() < 0.5:
-            self.host.stall()
+            self.rng.choice(self.hosts).stall()
             self.seen["endless stalls"] += 1
             self._tick_until(lambda e: not e.scheduler.has_unfinished_requests(), 0)
         self._tick_until(lambda engine: not engine.busy and not engine.scheduler.requests, 0.2)
@@ -282,7 +294,8 @@ class Scenario:
         for engine in self.engines:
             engine.check_idle()
             assert all(each.scheduler_side.is_caching for each in engine.connectors), "it gave up"
-        self._check_index()
+        for host in self.hosts:
+            self._check_index(host.cache.index)
         loaded = self.seen["loads"] - self.seen["failed loads"]
         self.seen.update({f"hits with {trait}": loaded for trait in self.traits})
         for trait, event in itertools.product(self.traits, _SURVIVED):
@@ -310,16 +323,17 @@ class Scenario:
             assert job.request_id in self._may_load, f"{job.request_id} must not load"
             assert job.retrieve, "a hit was promised that could not be loaded"
         for job in jobs.stores if jobs.updates.get(0, 0) == engine.updates else ():
-            weights = self._weights_of.setdefault(job.store.namespace, engine.weights)
+            weights = self._weights_of.setdefault(job.store.namespace.identity, engine.weights)
             assert weights == engine.weights, "two sets of weights share a namespace"
             namespace, keys = job.store.namespace, job.store.keys
+            parts = [host.part_of(namespace) for host in jobs.hosts] or [namespace]
             keys = [keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)]
-            for group, prefix in zip(namespace.groups, key_prefixes(namespace), strict=True):
-                if not group.window_chunks:
+            for group, *prefixes in zip(namespace.groups, *map(key_prefixes, parts), strict=True):
+                for prefix in () if group.window_chunks else prefixes:
                     self._parent_of |= {prefix + b: prefix + a for a, b in itertools.pairwise(keys)}
 
     def _check_commit(self, store, rank, chunks, payload):
-        expected, weights = [], self._weights_of.get(store.namespace)
+        expected, weights = [], self._weights_of.get(store.namespace.identity)
         if weights is None:  # committed within the step that made it
             weights = next(e.weights for e in self.engines if e.jobs)
         rank_pages = self.engines[0].pages[rank]
@@ -340,8 +354,7 @@ class Scenario:
                     expected.append((np.stack(entries, axis=1) + weights).tobytes())
         assert payload == b"".join(expected), f"rank {rank} committed wrong KV for chunks {chunks}"
 
-    def _check_index(self):
-        index = self.host.cache.index
+    def _check_index(self, index):
         assert not index.leased_entries, "a lease leaked"
         for key, entry in index.entries.items():
             assert not entry.leases and not entry.writing_shards, "a lease leaked"

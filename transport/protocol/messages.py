@@ -60,8 +60,12 @@ class Namespace(Struct, frozen=True, array_like=True):
     identity: Digest
     chunk_tokens: ChunkTokens
     groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
+    # Of an engine on several hosts: the ranks on this one, which are all that the groups describe.
+    ranks: Annotated[tuple[Count, ...], Meta(max_length=MAX_RANKS)] = ()
 
     def __post_init__(self) -> None:
+        if self.ranks and any(len(group.block_bytes) != len(self.ranks) for group in self.groups):
+            raise ValueError("every group must have a size for each of the namespace's ranks")
         if all(group.replicas == 1 for group in self.groups):
             return
         for group in self.groups:
@@ -72,6 +76,12 @@ class Namespace(Struct, frozen=True, array_like=True):
     @property
     def replicas(self) -> int:
         return self.groups[0].replicas
+
+    def position_of(self, rank: int) -> int:
+        """Where a rank is in each group's `block_bytes`. A rank of another host is past the end."""
+        if not self.ranks:
+            return rank
+        return self.ranks.index(rank) if rank in self.ranks else len(self.ranks)
 
 
 class Retention(Struct, frozen=True, array_like=True):
@@ -127,6 +137,7 @@ class Register(Message):
     cuda: CudaExport | None = None
     runs_dma: bool = False  # the client does, so its writes may land even after its death
     engine_report: EngineReport | None = None  # from an engine's scheduler
+    engine_ranks: Count = 0  # on all hosts; from a worker of an engine that may have several
 
 
 class Describe(Message):

@@ -33,6 +33,8 @@ def wrap_configuration() -> None:
         _wrap(multi, "_get_connector_classes_and_configs", _mark_members)
     with contextlib.suppress(ImportError, AttributeError):
         _wrap(_find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
+    with contextlib.suppress(ImportError, AttributeError):
+        _wrap(_find("vllm.engine.arg_utils.EngineArgs"), "create_engine_config", _mark_node)
 
 
 def wrap_scheduler() -> None:
@@ -53,18 +55,34 @@ def wrap_worker(config: Any) -> None:
 # Configuration
 
 
+def _mark_node(original: Any, *arguments: Any, **options: Any) -> Any:
+    """Keep `--node-rank` and `--nnodes`: vLLM renumbers both in a data-parallel dense engine."""
+    config = original(*arguments, **options)
+    _keep_node(config)
+    return config
+
+
+@answering()
+def _keep_node(config: Any) -> None:
+    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    if transfer and _selects_kvshm(vars(transfer)):
+        transfer.kvshm_node = parallel.node_rank, parallel.nnodes
+
+
 def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
     """Tell kvshm that it has company: MultiConnector shows each member only its own settings."""
     members = original(*arguments, **options)
-    _mark_ours(members)
+    _mark_ours(members, *arguments[1:], **options)
     return members
 
 
 @answering()
-def _mark_ours(members: Any) -> None:
+def _mark_ours(members: Any, vllm_config: Any) -> None:
+    node = getattr(vllm_config.kv_transfer_config, "kvshm_node", None)
     for connector_class, config in members:
         if _is_ours(connector_class):
             config.kv_transfer_config.kvshm_is_member = True
+            config.kv_transfer_config.kvshm_node = node
 
 
 def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: Any) -> Any:

@@ -100,8 +100,6 @@ class Model:
             raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
         if any(shard.group_numbers != self.group_numbers for shard in shards.values()):
             raise Error("its pipeline stages disagree about which cache groups can be restored")
-        if len({shard.host for shard in shards.values()}) > 1:
-            raise Error("its ranks are on several hosts, and a kvshm server serves one")
         return [shards[rank] for rank in sorted(shards)]
 
     def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:

@@ -1,7 +1,6 @@
 """A rank's KV tensors: where their blocks are, and what decides the meaning of their bytes."""
 
 import platform
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,9 +38,8 @@ def describe(
     ]
     paged = tensors.describe(groups, num_blocks)
     signature = digest(paged.signature, _backends(layers), _processor(config, paged))
-    host = Path("/proc/sys/kernel/random/boot_id").read_text()
     copies = replicas.count(config, kv_cache_config, [s for group in specs for s in group.values()])
-    return paged, Shard(paged.memory.block_bytes, signature, host, numbers, copies)
+    return paged, Shard(paged.memory.block_bytes, signature, numbers, copies)
 
 
 def _paged(name: str, tensor: Any, spec: Any, num_blocks: int) -> tuple[Any, int]:

@@ -21,6 +21,7 @@ from kvshm.connector.vllm.scheduler.loads import Loads
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
+from kvshm.connector.vllm.scheduler.placement import placement_of
 from kvshm.connector.vllm.scheduler.prefill_speed import PrefillSpeed
 from kvshm.connector.vllm.scheduler.request import Phase, RequestState
 from kvshm.connector.vllm.scheduler.stamping import Stamping
@@ -62,7 +63,10 @@ class CachingScheduler(UncachedScheduler):
         stamps = BlockStamps(pool)
         self._stamping = Stamping(config, model, manager, stamps)
         self.lookups = engine.open_lookups(settings.endpoint(config, runtime))
-        self.namespaces = Namespaces(model, pool, stamps, self.lookups, settings.save_decode_cache)
+        self._placement = placement_of(config, self.lookups, settings.address_for(config))
+        self.namespaces = Namespaces(
+            model, pool, stamps, self.lookups, self._placement, settings.save_decode_cache
+        )
         self._loads = Loads(
             self._role,
             self.lookups,
@@ -95,7 +99,8 @@ class CachingScheduler(UncachedScheduler):
 
     def get_kv_connector_stats(self) -> Stats | None:
         self._report_state()
-        self._recorder.condition(self.namespaces.state, connected=self.lookups.session is not None)
+        has_servers = self.lookups.session is not None and not self._placement.why_away
+        self._recorder.condition(self.namespaces.state, connected=has_servers)
         return self._recorder.take()
 
     # A request
@@ -103,6 +108,8 @@ class CachingScheduler(UncachedScheduler):
     def on_new_request(self, request: Any) -> None:
         if request.resumable:
             self.parked.streams[request.request_id] = request
+        if not self.states:
+            self._placement.wake()
         state = self.states[request.request_id] = self._eligibility.state_of(request)
         for feature in self.features:
             feature.on_new_request(state)
@@ -159,6 +166,7 @@ class CachingScheduler(UncachedScheduler):
                 self.lookups.tell(Announce(job.store))
         self._admission.end_step()
         self.lookups.end_step()
+        self._placement.end_step()
         self.prefill_speed.step_scheduled(output.num_scheduled_tokens.values())
         for feature in self.features:
             feature.on_step(output)
@@ -166,6 +174,7 @@ class CachingScheduler(UncachedScheduler):
         jobs = super().build_connector_meta(output)  # last, so that a fault loses no job
         jobs.is_caching, jobs.idle = True, not output.num_scheduled_tokens
         jobs.wants_shards, jobs.updates = wants_shards, self.namespaces.updates
+        jobs.hosts = self._placement.hosts if jobs.stores or jobs.loads else ()
         return jobs
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -175,6 +184,7 @@ class CachingScheduler(UncachedScheduler):
             if progress.problem:
                 raise Error(progress.problem)
             self.namespaces.learn_shards(progress.shards)
+            self.namespaces.learn_places(progress.places)
             self.namespaces.learn_updates(progress.updates)
         self.jobs.run_callbacks()
 
@@ -215,6 +225,7 @@ class CachingScheduler(UncachedScheduler):
     def _report_state(self) -> None:
         own = self.namespaces
         reason = own.reason or self._eligibility.limit or self._admission.limit or self._notice
-        self.lookups.describe(
-            engine.engine_report(own.state, reason, self.model.ranks, own.settings)
-        )
+        state, ranks = own.state, self._placement.own_ranks
+        if self._placement.why_away:
+            state, reason = "uncached", self._placement.why_away
+        self.lookups.describe(engine.engine_report(state, reason, ranks, own.settings))

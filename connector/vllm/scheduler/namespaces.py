@@ -8,9 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups
+from kvshm.connector.vllm.hosts import Place
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.blocks import Blocks
+from kvshm.connector.vllm.scheduler.placement import OneHost
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 from kvshm.connector.vllm.scheduler.stamps import BlockStamps, Stamp
 from kvshm.connector.vllm.step_messages import Shard, Updates
@@ -27,14 +29,20 @@ class Namespaces:
     """
 
     def __init__(
-        self, model: Model, pool: Any, stamps: BlockStamps, lookups: Lookups, saves_decode: bool
+        self,
+        model: Model,
+        pool: Any,
+        stamps: BlockStamps,
+        lookups: Lookups,
+        placement: OneHost,
+        saves_decode: bool,
     ) -> None:
         self.changes = 0  # how often the engine has left a namespace
         self.updates: Updates = {}
         self.state: EngineState = "private" if model.why_private else "caching"
         self.reason, self.settings = model.why_private, model.settings(None)
         self._model, self._pool, self._stamps, self._lookups = model, pool, stamps, lookups
-        self._saves_decode = saves_decode
+        self._placement, self._saves_decode = placement, saves_decode
         self._secret = secrets.token_bytes(16)  # for requests whose hashes are this engine's own
         self._generation = b""  # empty while the engine shares its entries with others
         self._shards: list[Shard] | None = None
@@ -68,8 +76,8 @@ class Namespaces:
 
     @property
     def is_about_to_open(self) -> bool:
-        """Whether only the workers' first report is missing."""
-        return (
+        """Whether only the workers' first report is missing, or their news of a host's server."""
+        return self._placement.awaits_reports or (
             self._shards is None
             and self._steps_without_shards < _SHARD_STEPS
             and self._lookups.chunk_tokens is not None
@@ -86,6 +94,11 @@ class Namespaces:
         if shards and self._shards is None:
             self._shards = self._model.check_shards(shards)
             self.settings = self._model.settings(self._shards)
+
+    def learn_places(self, places: dict[int, Place]) -> None:
+        self._placement.learn(places)
+        if self._placement.why_private and self.state == "caching":
+            self.state, self.reason = "private", self._placement.why_private
 
     def learn_updates(self, updates: Updates) -> None:
         news = {rank: count for rank, count in updates.items() if count > self.updates.get(rank, 0)}
@@ -105,11 +118,11 @@ class Namespaces:
 
     def _current(self) -> Namespace | None:
         chunk_tokens = self._lookups.chunk_tokens
-        if not self._shards or not chunk_tokens:
+        if not self._shards or not chunk_tokens or not self._placement.is_complete():
             return None
-        if self._inputs != (chunk_tokens, self._generation):
-            self._inputs = chunk_tokens, self._generation
-            namespace = self._model.namespace(self._shards, chunk_tokens)
+        if self._inputs != (inputs := (chunk_tokens, self._generation, self._placement.layout)):
+            self._inputs = inputs
+            namespace = self._placement.narrow(self._model.namespace(self._shards, chunk_tokens))
             self._namespace = _within(namespace, self._generation)
         return self._namespace
 

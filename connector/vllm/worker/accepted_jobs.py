@@ -13,6 +13,7 @@ import numpy as np
 
 from kvshm.connector.jobs import Outcome, RunningJobs
 from kvshm.connector.transfers import Transfers
+from kvshm.connector.vllm.hosts import for_rank
 from kvshm.connector.vllm.step_messages import Jobs, LoadJob, Progress, StoreJob
 from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.copy.plan import Direction
@@ -99,14 +100,18 @@ class AcceptedJobs:
             self.leave_server()
 
     def _start(self, job: LoadJob | StoreJob, direction: Direction, rank: int) -> None:
-        if isinstance(job, StoreJob) and rank % job.store.namespace.replicas:
+        hosts = self._latest.hosts if self._latest else ()
+        store = for_rank(job.store, rank, hosts) if isinstance(job, StoreJob) else None
+        if store and store.namespace.position_of(rank) % store.namespace.replicas:
             self.progress.ended.append(job.number)  # a neighbour stores the same bytes
             return
         block_ids = [np.array(ids, np.int64) for ids in job.block_ids]
-        if self.transfers and isinstance(job, StoreJob):
-            transfer = self.transfers.store(job.store, block_ids)
+        if self.transfers and store:
+            transfer = self.transfers.store(store, block_ids)
         elif self.transfers and isinstance(job, LoadJob) and job.retrieve:
-            transfer = self.transfers.load(job.retrieve, block_ids, whole=True)
+            transfer = self.transfers.load(
+                for_rank(job.retrieve, rank, hosts), block_ids, whole=True
+            )
         else:
             return self._running.refuse(job.number, direction)
         self._running.add(job.number, direction, self.transfers, transfer)

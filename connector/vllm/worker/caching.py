@@ -10,12 +10,14 @@ from kvshm.connector import engine
 from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.guard import BadSetting
+from kvshm.connector.vllm.hosts import may_span_hosts
 from kvshm.connector.vllm.model import shard
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.stats import Recorder, Stats
 from kvshm.connector.vllm.step_messages import Jobs, Settled, Shard
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
+from kvshm.connector.vllm.worker.place import PlaceReporter
 from kvshm.connector.vllm.worker.uncached import UncachedWorker
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.runtime import Runtime
@@ -40,6 +42,8 @@ class CachingWorker(UncachedWorker):
         self._tensors: PagedTensors | None = None
         self._updates = 0  # of the weights
         self._is_idle = False
+        address = settings.address_for(config)
+        self._place = PlaceReporter(config, address) if may_span_hosts(config) else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.close()
@@ -85,6 +89,8 @@ class CachingWorker(UncachedWorker):
         self._is_idle = False
         for outcome in self._jobs.collect():
             self._stats.transfer(outcome.direction, outcome.tokens, outcome.seconds)
+        if self._place and (place := self._place.take_news(self._jobs.transfers)):
+            self._jobs.progress.places[self._rank] = place
         return self._jobs.take_results()
 
     def get_kv_connector_stats(self) -> Stats | None:

@@ -11,7 +11,7 @@ The caching kinds are imported late, so that a release which kvshm does not know
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import vllm
@@ -27,6 +27,8 @@ from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.scheduler.uncached import UncachedScheduler
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
+from kvshm.connector.vllm.weights import wraps
+from kvshm.connector.vllm.weights.calls import Effect
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
 from kvshm.connector.vllm.worker.uncached import UncachedWorker
 from kvshm.shm_layout.errors import Error
@@ -86,12 +88,13 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         untested.check_transport(self._settings.transport)
         if self._is_scheduler:
             patches.wrap_scheduler()
+            wraps.wrap_engine()
             # vLLM's default would fail the user's request. It reads this after we return.
             config.kv_transfer_config.kv_load_failure_policy = "recompute"
             return  # the caching side needs vLLM's blocks, which come in `bind_kv_cache_manager`
         from kvshm.connector.vllm.worker.caching import CachingWorker
 
-        patches.wrap_worker(config)
+        wraps.wrap_worker(config)
         self.worker_side = CachingWorker(
             config, self._kv_cache_config, self._settings, self._runtime
         )
@@ -261,7 +264,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     def build_connector_worker_meta(self) -> Progress | None:
         return self.worker_side.build_connector_worker_meta()
 
-    # What vLLM has no hook for. The wraps in compat/patches.py call these.
+    # What vLLM has no hook for. The wraps in compat/patches.py and weights/wraps.py call these.
 
     @guarded()
     def bind_scheduler(self, scheduler: Any) -> None:
@@ -280,8 +283,36 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         self.scheduler_side.on_prefix_cache_emptied()
 
     @guarded()
-    def before_weights_change(self) -> None:
-        self.worker_side.before_weights_change()
+    def learn_from_ranks(self, ask: Callable[[], list[Progress]]) -> None:
+        self.scheduler_side.learn_from_ranks(ask)
+
+    @guarded()
+    def take_news(self) -> Progress:
+        return self.worker_side.take_news()
+
+    @guarded()
+    def on_engine_started(self, worker: Any) -> None:
+        self.worker_side.on_engine_started(worker)
+
+    @guarded()
+    def before_call(self, worker: Any, effect: Effect) -> None:
+        self.worker_side.before_call(worker, effect)
+
+    @guarded()
+    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+        self.worker_side.after_call(worker, effect, has_succeeded)
+
+    @guarded()
+    def look_again(self, worker: Any) -> None:
+        self.worker_side.look_again(worker)
+
+    @guarded()
+    def before_adapter_loads(self, lora_request: Any) -> None:
+        self.worker_side.before_adapter_loads(lora_request)
+
+    @guarded()
+    def after_adapter_loads(self, lora_request: Any) -> None:
+        self.worker_side.after_adapter_loads(lora_request)
 
     # Statistics
 

@@ -56,6 +56,12 @@ def _urls(value: Any, name: str) -> list[str]:
     return [_host(url, name) for url in urls]
 
 
+def _weights(value: Any, name: str) -> str:
+    if (word := str(value).strip().lower()) not in ("files", "content"):
+        raise Error(f"{name} is {value!r}; set it to files or content")
+    return word
+
+
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "host": _host,
     "port": _port,
@@ -64,6 +70,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "heartbeat_interval": parse_seconds,
     "save_decode_cache": parse_flag,
     "lazy_offload": parse_flag,
+    "weights": _weights,
     "transport": lambda value, name: parse_transport(value),
 }
 
@@ -121,6 +128,7 @@ class Settings:
     save_decode_cache: bool = False
     lazy_offload: bool = False
     transport: str = "auto"
+    weights: str = "files"
     notices: tuple[str, ...] = ()  # a line for each key that has no effect
     later_addresses: tuple[Address, ...] = ()  # of nodes 1 and up, unless `address` serves all
 

@@ -10,9 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.hosts import Host, Place
+from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.transport.protocol.messages import Retrieve, Store
 
-Updates = dict[int, int]  # by rank: how often its weights have been updated
+Updates = dict[int, int]  # by rank: how often its weights may have changed
 
 
 @dataclass
@@ -20,6 +21,7 @@ class StoreJob:
     number: int
     store: Store
     block_ids: list[list[int]]  # by group
+    adapter: Adapter | None
 
 
 @dataclass
@@ -29,6 +31,7 @@ class LoadJob:
     retrieve: Retrieve | None  # None for a load that is known to fail, and must still be reported
     block_ids: list[list[int]]
     tokens: int  # without those of vLLM's own hit
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,22 @@ class Shard:
     replicas: int
 
 
+@dataclass(frozen=True)
+class RankWeights:
+    """What a rank knows of the weights in its memory."""
+
+    updates: int = 0  # how often they may have changed; it only rises
+    is_original: bool = True  # they are those that the rank started with
+    digest: bytes = b""  # empty if none was taken
+    gap: str = ""  # why the digest does not cover them all
+    is_changing: bool = False  # an update is under way, or they sleep and will not wake the same
+    has_files: bool = True  # the files on its host say which weights it started with
+
+    @property
+    def has_looked(self) -> bool:
+        return bool(self.digest or self.gap)
+
+
 @dataclass
 class Jobs(KVConnectorMetadata):
     """The work of one step."""
@@ -49,6 +68,7 @@ class Jobs(KVConnectorMetadata):
     loads: list[LoadJob] = field(default_factory=list)
     updates: Updates = field(default_factory=dict)  # that the scheduler knew of when it planned
     hosts: tuple[Host, ...] = ()  # of an engine that has several
+    adapters: list[Adapter] = field(default_factory=list)  # that ranks have said they loaded
     wants_shards: bool = False
     idle: bool = False  # the step computes nothing
     is_caching: bool = False  # if not, no further job will come, and the workers leave the server
@@ -62,7 +82,8 @@ class Progress(probes.WorkerMetadata):
     late: list[int] = field(default_factory=list)  # loads that failed, and may still write
     ended: list[int] = field(default_factory=list)
     shards: dict[int, Shard] = field(default_factory=dict)  # by rank
-    updates: Updates = field(default_factory=dict)
+    weights: dict[int, RankWeights] = field(default_factory=dict)  # by rank
+    adapters: list[Adapter] = field(default_factory=list)  # that ranks have loaded
     problem: str = ""  # why a rank cannot cache
     places: dict[int, Place] = field(default_factory=dict)  # by rank; only those that have changed
 
@@ -72,7 +93,8 @@ class Progress(probes.WorkerMetadata):
             self.late + other.late,
             self.ended + other.ended,
             self.shards | other.shards,
-            self.updates | other.updates,
+            self.weights | other.weights,
+            self.adapters + other.adapters,
             self.problem or other.problem,
             self.places | other.places,
         )
@@ -83,4 +105,3 @@ class Settled:
     """A rank's word that no job of its will commit or write again, but for the `late` loads."""
 
     late: list[int] = field(default_factory=list)
-    updates: Updates = field(default_factory=dict)

@@ -51,7 +51,8 @@ spec:
             - --kv-transfer-config
             - >-
               {"kv_connector": "KVShmConnector", "kv_role": "kv_both",
-              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock"}}
+              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock",
+              "kvshm.weights": "content"}}
           ports:
             - {name: http, containerPort: 8000}
           volumeMounts:

@@ -14,6 +14,7 @@ from kvshm.transport.protocol.address import DEFAULT_URL, Address
 
 Url = Annotated[str, Option(help="The server's address.")]
 
+_OF_FILES = "weights", "draft", "load_format", "ignore_patterns", "model_loader_extra_config"
 _CLEAR_TIMEOUT_S = 24 * 3600  # L2 may be vast, and a session notices the server's death at once
 
 
@@ -69,7 +70,16 @@ def engine_note(row: dict[str, Any]) -> str:
         for each in row["differences"]
     )
     apart = settings and f"it shares nothing with another engine of this model, by {settings}"
-    return "; ".join(filter(None, (row["reason"], apart)))
+    return "; ".join(filter(None, (row["reason"], apart, _remedy(row["differences"]))))
+
+
+def _remedy(differences: list[dict[str, str]]) -> str:
+    """Engines that differ only in their files, or in how they read them, may have equal weights."""
+    values = [each[side] for each in differences for side in ("value", "other_value")]
+    by_content = sum(value.startswith("content-") for value in values) == 2
+    if differences and not by_content and all(x["setting"] in _OF_FILES for x in differences):
+        return "if their weights are the same, set kvshm.weights to content in both"
+    return ""
 
 
 def size(size_bytes: float) -> str:

@@ -53,7 +53,7 @@ def add_field(config, path, value, declared):
     section.novel = value
 
 
-def identify(model, env=(), release=None, while_starting=None, **arguments):
+def identify(model, env=(), release=None, while_starting=None, weights="files", **arguments):
     import vllm
 
     from kvshm.connector.vllm.keys import identity
@@ -64,9 +64,11 @@ def identify(model, env=(), release=None, while_starting=None, **arguments):
             time.sleep(0.02)  # files are stamped by a coarser clock
             Path(model, while_starting).touch()
         with patch.object(vllm, "__version__", release or vllm.__version__):
-            found = identity.identify(config).digest
+            found = identity.identify(config, weights)
     warnings = [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
-    return SimpleNamespace(identity=found, warnings=warnings)
+    return SimpleNamespace(
+        identity=found.given(b"").digest, by_content=not found.by_files, warnings=warnings
+    )
 
 
 def declared_fields():

@@ -51,7 +51,7 @@ def test_weights_reloaded_from_the_same_path_meet_no_kv_of_the_old_ones(
         assert all(map(same_output, updated, plain.ask_all([prompt(0), prompt(1)])))
     assert all(map(same_output, old, uncached.ask_all([prompt(0), prompt(1)])))
     assert [reply.cached_tokens for reply in old] == [768, 0]
-    assert ["its weights were updated" in line for line in engine.warnings] == [True]
+    assert not engine.warnings
 
 
 def test_kv_of_zeroed_weights_reaches_no_other_engine(host, llama, uncached, server):
@@ -65,7 +65,7 @@ def test_kv_of_zeroed_weights_reaches_no_other_engine(host, llama, uncached, ser
     assert not same_output(zeroed, expected[1])
     assert all(map(same_output, replies, expected))
     assert [reply.cached_tokens for reply in replies] == [768, 0]
-    assert ["its weights were updated" in line for line in engine.warnings] == [True]
+    assert ["cannot be known by their content" in line for line in engine.warnings] == [True]
 
 
 def sleep_and_wake(mode="abort"):

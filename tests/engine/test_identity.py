@@ -102,7 +102,7 @@ SAME = {
     "unknown field at its default": {"unknown": ("cache_config", 1, {"default": 1})},
     "unknown empty list": {"unknown": ("", [], {"default_factory": list})},
 }
-PRIVATE = {
+BY_CONTENT = {
     "changed while the engine was starting": {"while_starting": "model.safetensors"},
     "changed while": {"while_starting": "model.safetensors", "suffix": "_dp1"},
     "weight transfer": {"weight_transfer_config": {"backend": "nccl"}},
@@ -111,6 +111,8 @@ PRIVATE = {
     "s3://bucket/model": {"then": {"model_config.model_weights": "s3://bucket/model"}},
     "revision of org/model is unknown": {"then": {"model_config.model": "org/model"}},
     "elastic": {"load_format": "dummy", "then": {"parallel_config.enable_elastic_ep": True}},
+}
+PRIVATE = {
     "novel holds a SimpleNamespace": {"unknown": ("", [SimpleNamespace()], {"default": None})},
     "RecursionError": {"unknown": ("", LOOP, {"default": None})},
 }
@@ -242,8 +244,32 @@ def test_what_kv_does_not_depend_on_leaves_the_identity_alone(processes, llama, 
     assert one.call(identify, copy, **SAME[case]) == two.call(identify, llama)
 
 
+@pytest.mark.parametrize("case", BY_CONTENT)
+def test_weights_that_files_cannot_tell_are_known_by_their_content(processes, llama, copy, case):
+    found = processes[0].call(identify, copy, **BY_CONTENT[case])
+    told = processes[1].call(identify, llama, weights="content")
+    assert found.by_content and not found.warnings
+    assert (found == told) == (case != "worker extension")
+
+
+def test_the_identity_by_content_has_all_but_the_weights_files_and_loader(processes, llama, copy):
+    def found(model=llama, **options):
+        return processes[0].call(identify, model, weights="content", **options).identity
+
+    assert found() == found(copy, load_format="dummy", ignore_patterns=["*.bin"])
+    identities = {found(), found(dtype="float16"), found(hf_overrides={"rms_norm_eps": 0.1})}
+    for name in "modeling.py", "preprocessor_config.json":
+        with open(f"{copy}/{name}", "w") as file:
+            file.write("{}")
+        time.sleep(0.02)
+        identities.add(found(copy))
+    assert len(identities) == 5
+    (line,) = processes[0].call(identify, copy, while_starting="modeling.py").warnings
+    assert "changed while it was starting" in line
+
+
 @pytest.mark.parametrize("reason", PRIVATE)
-def test_weights_that_cannot_be_known_are_shared_with_no_other_engine(processes, copy, reason):
+def test_settings_that_cannot_be_known_are_shared_with_no_other_engine(processes, copy, reason):
     one, two = (process.call(identify, copy, **PRIVATE[reason]) for process in processes)
     assert one.identity != two.identity
     (line,) = one.warnings
@@ -314,8 +340,7 @@ def test_a_drafts_weights_and_settings_are_in_the_key(processes, llama, copy, me
     others.append(found(one))
     assert len({x.identity for x in [first, *others]}) == 7
     assert not any(x.warnings for x in [first, *others])
-    (line,) = found(one, then={"speculative_config.draft_model_config.model": "org/x"}).warnings
-    assert "the revision of org/x is unknown" in line
+    assert found(one, then={"speculative_config.draft_model_config.model": "org/x"}).by_content
 
 
 def refusal(model, pooler_config=None, **arguments):
@@ -373,13 +398,13 @@ def test_a_hash_seeded_at_random_is_reported(release, processes, llama, algorith
 def identify_adapters(model, folder):
     from vllm.lora.request import LoRARequest
 
-    from kvshm.connector.vllm.keys.identity import Adapters
+    from kvshm.connector.vllm.keys.adapters import Adapters
     from tests.engine.models import write_adapter
 
     old = write_adapter(folder / "old")
     config = build_config(model)
     time.sleep(0.02)
-    new = write_adapter(folder / "new")
+    new = write_adapter(folder / "new", seed=1)
     engines = Adapters(config), Adapters(config)
 
     def in_both(*arguments, **options):
@@ -387,7 +412,7 @@ def identify_adapters(model, folder):
 
     return SimpleNamespace(
         old=in_both("old", 1, old),
-        fused=in_both("old", 1, old, is_3d_lora_weight=True),
+        fused=in_both("old", 9, old, is_3d_lora_weight=True),
         new=in_both("new", 2, new),
         reloaded=in_both("new", 2, new, load_inplace=True),
         number_reused=in_both("new", 1, new),
@@ -399,22 +424,20 @@ def identify_adapters(model, folder):
 
 def test_an_adapter_is_shared_only_if_its_weights_are_certain(processes, llama, tmp_path):
     found = processes[0].call(identify_adapters, llama, tmp_path)
-    assert found.old[0] == found.old[1]
-    assert len({None, found.old[0], found.fused[0], *found.new}) == 5
-    assert found.reloaded == found.number_reused == [None, None]
+    assert found.old[0] == found.old[1] and found.new[0] == found.new[1]
+    assert len({found.old[0].key, found.fused[0].key, found.new[0].key}) == 3
+    assert found.reloaded == found.new
+    assert found.number_reused == [None, None]
     assert found.unreadable == [[None, None]] * 3
 
 
 def identify_by_number(model, adapter, numbers, **options):
-    from unittest.mock import patch
-
     from vllm.lora.request import LoRARequest
 
-    from kvshm.connector.vllm.keys import identity
+    from kvshm.connector.vllm.keys.adapters import Adapters
 
-    adapters = identity.Adapters(build_config(model, enable_lora=True, **options))
-    with patch.object(identity, "_MAX_ADAPTERS", 2):
-        return [adapters.identify(LoRARequest("a", number, adapter)) for number in numbers]
+    adapters = Adapters(build_config(model, enable_lora=True, **options))
+    return [adapters.identify(LoRARequest("a", number, adapter)) for number in numbers]
 
 
 ADAPTER = str(released.FOLDER / "models" / "adapter")
@@ -425,11 +448,3 @@ def test_how_experts_adapters_are_loaded_keys_the_adapter_and_not_the_model(proc
     one, _ = processes
     assert len({one.call(identify_by_number, llama, ADAPTER, [1], **x)[0] for x in cases}) == 3
     assert len({one.call(identify, llama, enable_lora=True, **x).identity for x in cases}) == 1
-
-
-def test_a_forgotten_adapters_number_is_not_trusted_again(processes, llama):
-    shared, *later, forgotten = processes[0].call(
-        identify_by_number, llama, ADAPTER, [1, 2, 1, 3, 1, 4, 2]
-    )
-    assert later == [shared] * 5
-    assert forgotten not in (shared, None)

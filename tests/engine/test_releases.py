@@ -46,7 +46,7 @@ def test_a_hit_a_replay_and_a_failed_load_give_the_output_of_an_uncached_engine(
     assert ["a load failed" in line for line in engine.warnings] == [True]
 
 
-def test_a_reload_ends_sharing_and_an_idle_engine_resets(release_host, llama, server):
+def test_a_reload_leaves_the_files_keys_and_an_idle_engine_resets(release_host, llama, server):
     with release_host.start(llama, server.url) as engine:
         engine.call(inside.generate, [prompt(0)], max_tokens=1)
         engine.call(inside.reset_prefix_cache)

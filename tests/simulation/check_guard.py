@@ -31,7 +31,9 @@ from kvshm.connector.vllm.scheduler import (
     stores,
 )
 from kvshm.connector.vllm.worker.caching import CachingWorker
+from tests.simulation.changes import ADAPTERS
 from tests.simulation.check_status import rows
+from tests.simulation.check_weights import moved
 from tests.simulation.connector import Planted
 from tests.simulation.host import Host
 from tests.simulation.serving import CHUNK, PROMPT, evict, names, run, serve, start
@@ -77,8 +79,10 @@ def work(host):
         worker.get_kv_connector_stats()
     engine.scheduler.connector.checkpoint_prepare()
     engine.scheduler.connector.checkpoint_restore()
-    engine.core.reload_weights()
-    assert engine.scheduler.reset_connector_cache()
+    for lora in ADAPTERS[0], moved(load_inplace=True):
+        engine.core.call("add_lora", lora)
+    engine.core.reload_weights(1)
+    engine.core.reset_prefix_cache(reset_connector=True)
     requests.append(engine.add(next(names), PROMPT, 3))
     run(engine)
     assert [request.num_output_tokens for request in requests] == [3] * len(requests)

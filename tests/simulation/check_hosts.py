@@ -172,11 +172,11 @@ def test_weights_are_identified_on_every_host(host, other, monkeypatch, tmp_path
     serve(start(host))
     identify = place.identify
 
-    def on_its_own_disk(config):
+    def on_its_own_disk(config, setting):
         if config.parallel_config.rank:
             config = configs.changed(config, model_config={"model": str(tmp_path)})
             config.instance_id = str(1 << 62)  # started long after these files were written
-        return identify(config)
+        return identify(config, setting)
 
     if weights == "other":
         (tmp_path / "pytorch_model.bin").write_bytes(b"a later checkpoint")
@@ -189,10 +189,22 @@ def test_weights_are_identified_on_every_host(host, other, monkeypatch, tmp_path
     assert ("on the host of rank 1" in state["reason"]) == (weights == "unknown")
 
 
+def test_the_schedulers_files_do_not_stand_for_those_that_changed_on_another_host(
+    host, other, monkeypatch
+):
+    def on_its_own_disk(config, setting):
+        return bool(config.parallel_config.rank)
+
+    monkeypatch.setattr("kvshm.connector.vllm.worker.caching.is_known_by_content", on_its_own_disk)
+    engine = start(host)
+    assert [reused(engine), reused(engine), reused(start(host))] == [0, WHOLE, 0]
+
+
 def test_a_data_parallel_engine_keeps_the_node_that_vllm_renumbers():
     config = configs.make_config()
     config = configs.changed(config, parallel_config={"nnodes": 2, "node_rank": 1})
-    assert EngineArgs.create_engine_config.kvshm_wrapper(lambda: config) is config
+    (mark_node,) = EngineArgs.create_engine_config.kvshm_wrappers
+    assert mark_node(lambda: config) is config
     config = configs.changed(config, parallel_config={"nnodes": 1, "node_rank": 0})
     settings = Settings.parse(URLS)
     settings.check_nodes(config)

@@ -2,11 +2,14 @@
 
 import pytest
 
-from tests.simulation import check_models  # isort: skip (it sets vLLM's environment)
+from tests.simulation import check_models, check_weights  # isort: skip (it sets vLLM's environment)
 
 from kvshm.connector.vllm.connector import KVShmConnector
 from kvshm.connector.vllm.model import drafts, replicas
 from kvshm.connector.vllm.scheduler.blocks import Blocks
+from kvshm.connector.vllm.scheduler.namespaces import Namespaces
+from kvshm.connector.vllm.scheduler.stamping import Stamping
+from kvshm.connector.vllm.scheduler.stamps import BlockStamps
 from tests.simulation.configs import RELEASE
 from tests.simulation.serving import cached_tokens, serve, serve_and_evict, start
 
@@ -46,3 +49,26 @@ def test_ranks_taken_for_identical_under_context_parallelism(host, monkeypatch):
     serve_and_evict(engine)
     with pytest.raises(AssertionError, match="read wrong KV"):
         serve_and_evict(engine)
+
+
+def test_no_stamp(host, monkeypatch):
+    monkeypatch.setattr(BlockStamps, "all_match", lambda *_, **__: True)
+    with pytest.raises(AssertionError, match="read wrong KV"):
+        check_weights.test_what_vllms_own_cache_has_of_earlier_weights_is_not_stored(host)
+
+
+def test_a_tail_that_is_stamped_after_a_bad_hit_of_vllms_own(host, monkeypatch):
+    monkeypatch.setattr(Stamping, "_has_own_stamp", lambda *_: True)
+    with pytest.raises(AssertionError, match="read wrong KV"):
+        check_weights.test_nor_is_a_tail_that_was_computed_after_such_a_hit(host)
+
+
+def test_a_stamp_that_forgets_weights_which_changed_and_changed_back(host, monkeypatch):
+    stamp_of = Namespaces.stamp_of
+
+    def by_weights(namespaces, state):
+        return stamp_of(namespaces, state)._replace(changes=namespaces.weights.sharing())
+
+    monkeypatch.setattr(Namespaces, "stamp_of", by_weights)
+    with pytest.raises(AssertionError, match="read wrong KV"):
+        check_weights.test_nor_does_it_if_the_weights_change_back(host)

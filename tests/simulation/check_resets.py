@@ -167,36 +167,3 @@ def test_an_engine_that_sleeps_without_a_reset_of_the_connector_goes_on_sharing(
         serve(start(host), [7] * 33),
     ) == (32, 0, 32)
     assert not lines()
-
-
-@RANKS
-@pytest.mark.parametrize("resets", [False, True])
-def test_an_engine_leaves_the_shared_namespace_when_its_weights_are_reloaded(
-    host, lines, ranks, resets
-):
-    engine, other = start(host, tensor_ranks=ranks), [7] * 33
-    serve_and_evict(engine)
-    engine.core.reload_weights()
-    engine.weights = 1
-    assert not resets or engine.core.reset_prefix_cache()
-    # Without a reset, the scheduler plans these before it can know.
-    engine.add("load", PROMPT)
-    engine.add("store", other)
-    run(engine)
-    assert host.seen["loads"] == host.seen["failed loads"] == (not resets)
-    bystander = start(host, tensor_ranks=ranks)
-    assert (serve_and_evict(bystander), serve_and_evict(bystander, other)) == (32, 0)
-    evict(engine)
-    assert serve(engine) == 32
-    assert ["its weights were updated" in line for line in lines()] == [True]
-
-
-def test_what_vllms_own_cache_served_between_a_reload_and_the_reset_is_not_kept(host):
-    engine = start(host, prefix_caching=True)
-    serve(engine)
-    engine.core.reload_weights()
-    serve(engine, [9])
-    serve(engine)  # vLLM's own hit, on the old weights' KV
-    assert engine.core.reset_prefix_cache()
-    engine.weights = 1
-    assert serve(engine) == 0

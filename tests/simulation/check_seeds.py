@@ -2,6 +2,7 @@ import itertools
 import os
 
 from tests.simulation.__main__ import run_seeds
+from tests.simulation.changes import CHANGES
 from tests.simulation.configs import RELEASE
 from tests.simulation.models import METHODS, RECURRENT_METHODS
 
@@ -22,7 +23,9 @@ _MUST_HAPPEN = (
     *("evictions before a load", "repeated lookups", "rejected drafts", "streamed inputs"),
     *("shortened prompts", "resets with blocks held", "resets with a hit waiting"),
     *(f"hits with kvshm as member {number}" for number in (0, 1)),
-    *("reset", "sleep", "reload", "kill", "stall", "stick", "endless stalls"),
+    *CHANGES,
+    *("requests that span a change", "stale hits of vLLM's own"),
+    *("reset", "sleep", "kill", "stall", "stick", "endless stalls"),
     *(f"aborts while {s}" for s in ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING", "PREEMPTED")),
     *(f"hits with {t}" for t in ("full", "sliding", "LRU", "adaptive")),
     *(f"hits with {t}" for t in ("recurrent", "differing blocks", "lazy stores") if RELEASE >= 30),

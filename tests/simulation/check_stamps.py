@@ -8,7 +8,6 @@ from vllm.lora.request import LoRARequest
 
 from kvshm.connector.vllm.scheduler.stamps import BlockStamps
 from tests.simulation.check_lazy import LAZY, since_0_30, start_with_room
-from tests.simulation.pages import Pages
 from tests.simulation.serving import PROMPT, cached_tokens, serve, start
 
 LONGER = [*PROMPT, *range(50, 70)]
@@ -31,10 +30,8 @@ def adapters(tmp_path):
 
 def serve_wrongly(engine, *arguments, **options):
     """vLLM's own hit is wrong here, with or without kvshm."""
-    attend = Pages.attend
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pages, "attend", lambda *given: attend(*given) or True)
-        serve(engine, *arguments, **options)
+    engine.has_stale_cache = True
+    serve(engine, *arguments, **options)
 
 
 @pytest.mark.parametrize("first", [0, 1])

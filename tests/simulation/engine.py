@@ -1,9 +1,12 @@
 """vLLM's real scheduler and the real connector, around a model whose KV is a hash of the prefix.
 
 A step checks every block that attention would read, and a block is poisoned as soon as it is free.
+Where vLLM would itself mix the KV of two sets of weights or two adapters, the request goes on
+unchecked, and writes values that are right for nobody.
 """
 
 import collections
+import functools
 import zlib
 from dataclasses import dataclass, field
 
@@ -17,14 +20,17 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
+from kvshm.connector.vllm.compat.wrapping import ours_in
 from kvshm.connector.vllm.step_messages import Jobs
 from tests.simulation.adapters import adapter
 from tests.simulation.core import Core
 from tests.simulation.pages import UNDRAFTED, Pages
+from tests.simulation.ranks import Rank, adapter_weights
 from tests.simulation.recurrent import RunningState
 from tests.simulation.server import POISON
 
 FIRST_OUTPUT_TOKEN = 1000  # the token sampled at position p is this plus p
+_MIXED = 1 << 50
 
 
 def prefix_hashes(tokens, salt):
@@ -39,7 +45,14 @@ class _Sequence:
     computed_tokens: int
     known_tokens: int
     drafted_tokens: int  # up to which the drafter's KV is final
+    weights: int  # with its adapter's
+    may_be_stale: bool  # it may have started from what vLLM's own cache has of earlier ones
+    is_mixed: bool = False
     states: dict = field(default_factory=dict)  # by the id of a recurrent layer's pages
+
+    def mix(self):
+        if not self.is_mixed:
+            self.kv, self.is_mixed = self.kv + _MIXED, True
 
 
 class Engine:
@@ -49,18 +62,19 @@ class Engine:
         self.host, self.config, self.seen = host, config, host.seen
         config.simulated_runtime = host.runtime
         self.lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
-        self.weights = 0  # added to each value
         cache_configs = configs.plan_caches(config, layers_by_rank, spare_blocks)
         self.scheduler = configs.make_scheduler(config, cache_configs)
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.longest_blocks = configs.longest_request_blocks(config, cache_configs[0])
-        self.workers, self.pages = [], []
+        self.workers, self.ranks, self.pages = [], [], []
         for rank, cache_config in enumerate(cache_configs):
             self._add_worker(rank, cache_config, layers_by_rank[rank])
+        self.has_stale_cache = False  # vLLM's own may hold KV of other weights or adapters
+        self.unwarned = set()  # requests that were there at a change which no call announced
+        self._noted_weights = self.computed_tokens = 0
         self.core = Core(self)
-        self.updates = 0  # of the weights
+        self.on_jobs = lambda jobs: None
         self.jobs = []  # those of every step
-        self.computed_tokens = 0
         self.copy_chance = 1.0
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._in_flight = collections.deque()
@@ -72,6 +86,27 @@ class Engine:
         request = configs.make_request(self.scheduler, name, prompt, *arguments, **options)
         self.scheduler.add_request(request)
         return request
+
+    @property
+    def weights(self):
+        return int(self.ranks[0].model.weight)
+
+    @weights.setter
+    def weights(self, value):
+        """A write with no call."""
+        for rank in self.ranks:
+            rank.model.weight.fill_(value)
+        self.note_weights()
+
+    @property
+    def updates(self):
+        """How often the first rank takes its weights to have changed."""
+        (connector,) = ours_in(self.workers[0])
+        return connector.worker_side._weights.report.updates
+
+    def note_weights(self):
+        self.has_stale_cache |= self.weights != self._noted_weights and self.computed_tokens > 0
+        self._noted_weights = self.weights
 
     @property
     def connectors(self):
@@ -93,7 +128,9 @@ class Engine:
             everyone = getattr(
                 output.kv_connector_metadata, "metadata", [output.kv_connector_metadata]
             )
-            self.jobs += [jobs for jobs in everyone if isinstance(jobs, Jobs)]
+            for jobs in (jobs for jobs in everyone if isinstance(jobs, Jobs)):
+                self.jobs.append(jobs)
+                self.on_jobs(jobs)
             self.computed_tokens += output.total_num_scheduled_tokens
             self.seen["preemptions"] += len(output.preempted_req_ids)
             self._in_flight.append((output, self._execute(output)))
@@ -135,6 +172,7 @@ class Engine:
         tensors = configs.allocate(config, cache_config)
         self.workers.append(make_worker(config, cache_config))
         self.workers[-1].register_kv_caches(tensors)
+        self.ranks.append(Rank(config, self.workers[-1]))
         self.pages.append([])
         for number, group in enumerate(cache_config.kv_cache_groups):
             for name in group.layer_names:
@@ -163,7 +201,13 @@ class Engine:
             self._poison(blocks := get_new_blocks(*arguments, **options))
             return blocks
 
+        def reset(reset_prefix_cache=self.pool.reset_prefix_cache):
+            is_emptied = reset_prefix_cache()
+            self.has_stale_cache &= not is_emptied
+            return is_emptied
+
         self.pool.free_blocks, self.pool.get_new_blocks = free, allocate
+        self.pool.reset_prefix_cache = reset
 
     def _poison(self, blocks):
         if ids := [block.block_id for block in blocks]:
@@ -185,6 +229,8 @@ class Engine:
             worker.start_load_kv(None)
         self.host.run_copies(self.copy_chance)
         self._admit(output)
+        for name in output.num_scheduled_tokens:
+            self._take_weights(name)
         spans = {name: self._advance(name, output) for name in output.num_scheduled_tokens}
         sampled = [self._forward(output, name, *span) for name, span in spans.items()]
         for worker in self.workers:
@@ -206,18 +252,49 @@ class Engine:
                 starts[name] = start
         for name, start in starts.items():
             request = self.scheduler.requests[name]
-            kv = self.kv_of(request) + self._weights_of[name]
-            self._sequences[name] = _Sequence(kv, start, request.num_tokens, start)
+            assert (
+                self._weights_of[name] == self.weights or request.resumable or name in self.unwarned
+            ), f"{name} began from a hit of earlier weights"
+            weights = self._weights_of[name] + adapter_weights(request.lora_request)
+            kv, earlier = self.kv_of(request) + weights, self._sequences.get(name)
+            may_be_stale = self.has_stale_cache and self.config.cache_config.enable_prefix_caching
+            self._sequences[name] = _Sequence(
+                kv, start, request.num_tokens, start, weights, may_be_stale
+            )
+            if start and request.resumable and earlier and earlier.is_mixed:
+                self._sequences[name].mix()
+
+    def _take_weights(self, name):
+        """A step computes with what the ranks have now, and loads an adapter that they lack."""
+        weights, sequence = self.weights, self._sequences[name]
+        if lora := self.scheduler.requests[name].lora_request:
+            if lora.lora_int_id not in self.ranks[0].adapters:
+                self.core.model_executor.on_each_rank(lambda rank: rank.add_lora(lora))
+            weights += self.ranks[0].adapters[lora.lora_int_id]
+        if weights != sequence.weights:
+            self.seen["requests that span a change"] += not sequence.is_mixed
+            self.has_stale_cache = True
+            sequence.mix()
+
+    def _check(self, name, compute, where):
+        """`compute` writes a layer's KV, and says whether all that it read was right."""
+        sequence = self._sequences[name]
+        if not compute() and not sequence.is_mixed:
+            assert sequence.may_be_stale, f"{name} read wrong KV at token {where}"
+            self.seen["stale hits of vLLM's own"] += 1
+            sequence.mix()
+            compute()
 
     def kv_of(self, request):
         positions = range(request.num_tokens, self.config.model_config.max_model_len + 16)
         tokens = [*request.all_token_ids, *(FIRST_OUTPUT_TOKEN + p for p in positions)]
         if request.prompt_embeds is not None:
-            tokens[: request.num_prompt_tokens] = request.prompt_embeds.sum(1).long().tolist()
+            for position, embedded in enumerate(request.prompt_embeds.sum(1).long().tolist()):
+                if not (request.prompt_is_token_ids and request.prompt_is_token_ids[position]):
+                    tokens[position] = embedded + 1
         for image in request.mm_features:
             tokens[image.mm_position.offset] += zlib.crc32(image.identifier.encode())
-        adapter = request.lora_request and request.lora_request.lora_path
-        return prefix_hashes(tokens, (request.cache_salt, adapter))
+        return prefix_hashes(tokens, request.cache_salt)
 
     def _advance(self, name, output):
         """Where the step starts and ends for a request, and where its accepted tokens do."""
@@ -245,15 +322,13 @@ class Engine:
     def _recur(self, output, name, pages, table, start, end, accepted):
         sequence = self._sequences[name]
         state = sequence.states.setdefault(id(pages), RunningState(pages, start))
-        values = pages.values(sequence.kv, end)
-        values[sequence.computed_tokens :] = POISON
         drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
-        assert state.forward(table, values, start, drafts), (
-            f"{name} read wrong KV at token {start}, in a recurrent layer"
-        )
+        values = functools.partial(self._values, name, pages, sequence.computed_tokens, end)
+        where = f"{start}, in a recurrent layer"
+        self._check(name, lambda: state.forward(table, values(), start, drafts), where)
         if checkpoint := adapter.checkpoint(self.scheduler, output, name, pages.group, start):
             tokens, block_id = checkpoint
-            pages.words[block_id] = values[tokens - 1]
+            pages.words[block_id] = values()[tokens - 1]
             self.seen["checkpoints"] += 1
         state.accept(accepted)
         has_copied = state.copy_after_sampling(table, sequence.computed_tokens)
@@ -265,9 +340,9 @@ class Engine:
         for pages, table in self._layers(name, of_drafter=True):
             values = pages.values(sequence.kv, sequence.computed_tokens)
             pages.project(table, values, start, self.config.num_lookahead_tokens)
-            assert len(values) < sequence.known_tokens or pages.holds(table, values), (
-                f"{name} read wrong KV at token {len(values)}, in its drafter"
-            )
+            if len(values) >= sequence.known_tokens:
+                holds = functools.partial(pages.holds, table, values)
+                self._check(name, holds, f"{len(values)}, in its drafter")
 
     def _draft(self, spans):
         """It knows the prompt and one sampled token, so its last positions may be guesses."""
@@ -297,11 +372,14 @@ class Engine:
                 yield pages, tables[pages.group]
 
     def _attend(self, name, pages, table, start, valid, end):
+        values = functools.partial(self._values, name, pages, valid, end)
+        where = f"{start}, in a {pages.layer.kind} layer"
+        self._check(name, lambda: pages.attend(table, values(), start), where)
+
+    def _values(self, name, pages, valid, end):
         values = pages.values(self._sequences[name].kv, end)
         values[valid:] = POISON
-        assert pages.attend(table, values, start), (
-            f"{name} read wrong KV at token {start}, in a {pages.layer.kind} layer"
-        )
+        return values
 
 
 def make_worker(config, cache_config):

@@ -1,5 +1,6 @@
 """One seed: a model, one or two engines, their traffic, and all that goes wrong around them."""
 
+import functools
 import itertools
 import os
 import random
@@ -14,6 +15,7 @@ from vllm.v1.request import RequestStatus
 from kvshm.connector.vllm.compat.releases import UNTESTED_VARIABLE
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.transport.protocol.messages import KEY_BYTES
+from tests.simulation.changes import Changes
 from tests.simulation.engine import FIRST_OUTPUT_TOKEN, Engine
 from tests.simulation.host import Host
 from tests.simulation.models import draw_model
@@ -21,7 +23,7 @@ from tests.simulation.nodes import draw_nodes, spread, traits_of
 
 MAX_TOKENS = 72
 _MAX_DRAIN_TICKS = 3000
-_FAULTS = ["abort"] * 4 + ["preempt", "reset", "sleep", "reload", "stick", "stall", "kill"]
+_FAULTS = ["abort"] * 4 + ["preempt", "reset", "sleep", "stick", "stall", "kill"]
 _SURVIVED = "abort", "preemptions", "failed loads"
 _MEMBERS = [None] * 4 + [(None, "Shortener"), ("Shortener", None)]
 
@@ -42,7 +44,8 @@ class Scenario:
         self._may_load = set()  # request names
         self._storing = {}  # by request name: the request, its KV, how many tokens it may store
         self._storable = {}  # by key: a sequence's KV, and where in it the chunk ends
-        self._weights_of = {}  # by namespace
+        self._weights_of = {}  # by namespace, with those of its adapter
+        self._changes = Changes(rng, self.seen, self._empty)
         self._parent_of = {}  # by the server's key, for full attention
 
     def run(self):
@@ -53,6 +56,7 @@ class Scenario:
                 for _ in range(self.rng.choice([0, 1, 3, 5, 8])):
                     if self.rng.random() < self.fault_rate:
                         self._fault()
+                    self._changes.maybe_change(self.engines)
                     self._tick()
             self._drain()
         return self.seen
@@ -106,6 +110,7 @@ class Scenario:
                     "save_decode_cache": self.save_decode,
                     "kvshm.mq_timeout": 1,
                     "kvshm.lazy_offload": is_lazy,
+                    "kvshm.weights": self._changes.known_by,
                 },
                 members=members,
                 **model.ranks,
@@ -119,6 +124,7 @@ class Scenario:
             engine = Engine(self.host, config, model.layers_by_rank, spare_blocks, nodes)
             engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
             self._fail_some_allocations(engine.scheduler.kv_cache_manager)
+            engine.on_jobs = functools.partial(self._check_namespaces, engine)
             self.engines.append(engine)
         self.traits = [
             *model.traits,
@@ -177,6 +183,7 @@ class Scenario:
         if is_multi and not option and rng.random() < 0.5:
             prompt = [*prompt[: len(prompt) // 8 * 8], 7]  # cut to a chunk's edge
             options = {"params": {"cut": 1}}
+        options["lora_request"] = None if option == "resumable" else self._changes.adapter()
         request = engine.add(name, prompt, new_tokens, **options)
         self.seen["shortened prompts"] += (is_cut := request.num_prompt_tokens < len(prompt))
         role = engine.config.kv_transfer_config.kv_role
@@ -198,12 +205,7 @@ class Scenario:
         elif fault == "sleep":
             self._empty(engine, lambda: engine.core.nap(self.rng))
         elif fault == "reset":
-            self._change_weights(engine, engine.core.reset_prefix_cache(False, True))
-        elif fault == "reload":
-            engine.core.reload_weights()
-            resets = self.rng.random() < 0.7
-            emptied = resets and self._empty(engine, lambda: engine.core.reset_prefix_cache(True))
-            self._change_weights(engine, emptied)
+            engine.core.reset_prefix_cache(False, True)
         elif fault == "stick":
             self.rng.choice(self.host.lanes).stuck = True
         else:
@@ -234,11 +236,6 @@ class Scenario:
         except RuntimeError as error:
             assert "Failed to reset" in str(error) and (is_vllms_doing or not is_healthy), error
             return False
-
-    def _change_weights(self, engine, emptied):
-        """Not while vLLM's own cache would still serve the old ones' KV."""
-        if emptied or not engine.config.cache_config.enable_prefix_caching:
-            engine.weights = self.rng.getrandbits(40)
 
     def _abort(self, scheduler):
         by_status = {
@@ -318,13 +315,20 @@ class Scenario:
             if request.is_finished() or len(request.block_hashes) >= limit // step:
                 del self._storing[name]
 
+    def _check_namespaces(self, engine, jobs):
+        if jobs.updates.get(0, 0) != engine.updates:  # the ranks must refuse these
+            return
+        for job in *jobs.stores, *(job for job in jobs.loads if job.retrieve):
+            namespace = (job.store if job in jobs.stores else job.retrieve).namespace.identity
+            weights = engine.weights + self._changes.weights_of(job.adapter)
+            known = self._weights_of.setdefault(namespace, weights)
+            assert known == weights, "two sets of weights share a namespace"
+
     def _check_jobs(self, engine, jobs):
         for job in jobs.loads:
             assert job.request_id in self._may_load, f"{job.request_id} must not load"
             assert job.retrieve, "a hit was promised that could not be loaded"
-        for job in jobs.stores if jobs.updates.get(0, 0) == engine.updates else ():
-            weights = self._weights_of.setdefault(job.store.namespace.identity, engine.weights)
-            assert weights == engine.weights, "two sets of weights share a namespace"
+        for job in jobs.stores:
             namespace, keys = job.store.namespace, job.store.keys
             parts = [host.part_of(namespace) for host in jobs.hosts] or [namespace]
             keys = [keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)]
@@ -333,9 +337,7 @@ class Scenario:
                     self._parent_of |= {prefix + b: prefix + a for a, b in itertools.pairwise(keys)}
 
     def _check_commit(self, store, rank, chunks, payload):
-        expected, weights = [], self._weights_of.get(store.namespace.identity)
-        if weights is None:  # committed within the step that made it
-            weights = next(e.weights for e in self.engines if e.jobs)
+        expected, weights = [], self._weights_of[store.namespace.identity]
         rank_pages = self.engines[0].pages[rank]
         groups = self.engines[0].scheduler.kv_cache_config.kv_cache_groups
         rings = {

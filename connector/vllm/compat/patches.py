@@ -2,25 +2,28 @@
 
 A wrap goes in only on a release on which kvshm caches, and it changes nothing in an engine that
 does not use kvshm. What a wrap asks of a connector passes that connector's guard.
-docs/contributing/vllm-releases.md lists them all.
+Those that follow the weights are in weights/wraps.py. docs/contributing/vllm-releases.md lists all.
 """
 
 import contextlib
-import functools
-import importlib
-import inspect
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvshm.connector.vllm import names
 from kvshm.connector.vllm.compat import releases
+from kvshm.connector.vllm.compat.wrapping import (
+    find,
+    is_ours,
+    our_configs,
+    ours_in,
+    ours_in_worker,
+    wrap,
+)
 from kvshm.connector.vllm.guard import answering
 
-_WEIGHT_UPDATES = "reload_weights", "update_weights", "finish_weight_update", "reset_weights"
 _PROCESS_MARK = f"@{secrets.token_hex(8)}"
 
 
@@ -29,27 +32,19 @@ def wrap_configuration() -> None:
     if not releases.may_cache(vllm.__version__):
         return
     with contextlib.suppress(ImportError, AttributeError):
-        multi = _find(f"{base.__package__}.multi_connector.MultiConnector")
-        _wrap(multi, "_get_connector_classes_and_configs", _mark_members)
+        multi = find(f"{base.__package__}.multi_connector.MultiConnector")
+        wrap(multi, "_get_connector_classes_and_configs", _mark_members)
     with contextlib.suppress(ImportError, AttributeError):
-        _wrap(_find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
+        wrap(find("vllm.renderers.base.BaseRenderer"), "_process_mm_uuids", _mark_media_ids)
     with contextlib.suppress(ImportError, AttributeError):
-        _wrap(_find("vllm.engine.arg_utils.EngineArgs"), "create_engine_config", _mark_node)
+        wrap(find("vllm.engine.arg_utils.EngineArgs"), "create_engine_config", _mark_node)
 
 
 def wrap_scheduler() -> None:
-    scheduler = _find("vllm.v1.core.sched.scheduler.Scheduler")
+    scheduler = find("vllm.v1.core.sched.scheduler.Scheduler")
     for name in "get_kv_connector", "add_request":  # the engine calls the first as it starts
-        _wrap(scheduler, name, _bind_scheduler)
-    _wrap(_find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _free_blocks_for_reset)
-
-
-def wrap_worker(config: Any) -> None:
-    name = config.parallel_config.worker_cls
-    worker = _find("vllm.v1.worker.gpu_worker.Worker" if name == "auto" else name)
-    for method in _WEIGHT_UPDATES:
-        if hasattr(worker, method):
-            _wrap(worker, method, _announce_new_weights)
+        wrap(scheduler, name, _bind_scheduler)
+    wrap(find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _free_blocks_for_reset)
 
 
 # Configuration
@@ -65,7 +60,7 @@ def _mark_node(original: Any, *arguments: Any, **options: Any) -> Any:
 @answering()
 def _keep_node(config: Any) -> None:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
-    if transfer and _selects_kvshm(vars(transfer)):
+    if our_configs(transfer):
         transfer.kvshm_node = parallel.node_rank, parallel.nnodes
 
 
@@ -80,7 +75,7 @@ def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
 def _mark_ours(members: Any, vllm_config: Any) -> None:
     node = getattr(vllm_config.kv_transfer_config, "kvshm_node", None)
     for connector_class, config in members:
-        if _is_ours(connector_class):
+        if is_ours(connector_class):
             config.kv_transfer_config.kvshm_is_member = True
             config.kv_transfer_config.kvshm_node = node
 
@@ -97,8 +92,7 @@ def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: An
 
 @answering()
 def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
-    transfer = renderer.config.kv_transfer_config
-    if not (transfer and _selects_kvshm(vars(transfer))):
+    if not our_configs(renderer.config.kv_transfer_config):
         return None
     if renderer.config.ec_transfer_config:  # remote encoders must see the same ids
         return None
@@ -108,21 +102,12 @@ def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
     }
 
 
-def _selects_kvshm(transfer: Mapping[str, Any]) -> bool:
-    """Whether a `kv_transfer_config` names kvshm, alone or within a MultiConnector."""
-    name = transfer.get("kv_connector")
-    if name == names.LMCACHE_NAME:  # vLLM tries a module's path before any registered name
-        return not transfer.get("kv_connector_module_path") and names.replaces_lmcache()
-    members = (transfer.get("kv_connector_extra_config") or {}).get("connectors", ())
-    return name == names.NAME or (name == "MultiConnector" and any(map(_selects_kvshm, members)))
-
-
 # The scheduler
 
 
 def _bind_scheduler(original: Any, scheduler: Any, *arguments: Any, **options: Any) -> Any:
     """Show the connector vLLM's scheduler, which no hook passes, before any request comes."""
-    for connector in _ours_in(scheduler.connector):
+    for connector in ours_in(scheduler.connector):
         connector.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
         connector.bind_scheduler(scheduler)
     return original(scheduler, *arguments, **options)
@@ -131,14 +116,14 @@ def _bind_scheduler(original: Any, scheduler: Any, *arguments: Any, **options: A
 def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options: Any) -> Any:
     """End kvshm's jobs before a reset, since vLLM resets only a pool whose blocks are all free."""
     scheduler = core.scheduler
-    connectors = _ours_in(getattr(scheduler, "connector", None))
+    connectors = ours_in(getattr(scheduler, "connector", None))
     if not connectors:
         return original(core, *arguments, **options)
     preempts = arguments[0] if arguments else options.get("reset_running_requests")
     if preempts or not scheduler.running:  # else the reset fails, whatever kvshm does
         _end_jobs(core, connectors)
     with contextlib.ExitStack() as stack:
-        if _is_ours(scheduler.connector):  # another member may need the frees deferred
+        if is_ours(scheduler.connector):  # another member may need the frees deferred
             answering()(stack.enter_context)(_freeing_at_once(scheduler))
         is_emptied = original(core, *arguments, **options)
     if is_emptied:
@@ -149,7 +134,7 @@ def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options:
 
 @answering()
 def _end_jobs(core: Any, connectors: list[Any]) -> None:
-    by_rank = core.model_executor.collective_rpc(_settle_jobs)
+    by_rank = core.model_executor.collective_rpc(settle_jobs)
     for connector, reports in zip(connectors, zip(*by_rank, strict=True), strict=True):
         connector.free_blocks_for_reset(reports)
 
@@ -174,51 +159,5 @@ def _freeing_at_once(scheduler: Any) -> Iterator[None]:
 # A worker
 
 
-def _settle_jobs(worker: Any) -> list[Any]:
-    return [connector.settle_jobs() for connector in _ours_in_this_worker()]
-
-
-def _announce_new_weights(original: Any, *arguments: Any, **options: Any) -> Any:
-    for connector in _ours_in_this_worker():  # first: an update that raises may have changed some
-        connector.before_weights_change()
-    return original(*arguments, **options)
-
-
-def _ours_in_this_worker() -> list[Any]:
-    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-
-    return _ours_in(get_kv_transfer_group()) if has_kv_transfer_group() else []
-
-
-# Wrapping
-
-
-def _is_ours(connector: Any) -> bool:
-    return getattr(connector, "is_kvshm", False)
-
-
-def _ours_in(connector: Any) -> list[Any]:
-    """kvshm's connectors, alone or within a MultiConnector."""
-    if _is_ours(connector):
-        return [connector]
-    return [ours for member in getattr(connector, "_connectors", ()) for ours in _ours_in(member)]
-
-
-def _find(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Wrap a method once, however often it is asked. `wrapper` takes the original first."""
-    found = inspect.getattr_static(owner, name)
-    original = found.__func__ if isinstance(found, classmethod) else found
-    if getattr(original, "kvshm_wrapper", None) is wrapper:
-        return
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    wrapped.kvshm_wrapper = wrapper  # type: ignore[attr-defined]
-    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)
+def settle_jobs(worker: Any) -> list[Any]:
+    return [connector.settle_jobs() for connector in ours_in_worker()]

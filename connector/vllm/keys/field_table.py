@@ -14,7 +14,9 @@ class Section(NamedTuple):
     keyed_if_set: str = ""  # in the key unless it has its default; new parts of the key go here
     keyed_for_drafts: str = ""  # in the key of an engine whose drafter keeps KV
     keyed_for_adapters: str = ""  # in the key of a request with a LoRA adapter, if it is set
-    private: Mapping[str, str] = {}  # if it is set, the engine shares nothing, for this reason
+    by_content: Mapping[
+        str, str
+    ] = {}  # if it is set, files cannot tell the weights, for this reason
     uncached: Mapping[str, str] = {}  # if it is set, the engine runs uncached, for this reason
     examined: str = ""  # by code in identity.py or features.py
     derived: str = ""  # its effect is in the key, through other fields or the cache groups
@@ -37,7 +39,9 @@ DRAFT_VARIABLES = "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"  # in the key of an engine 
 SECTIONS = {
     "": Section(
         keyed_for_drafts="num_hash_lookahead_tokens",
-        private={"weight_transfer_config": "weight transfer can update its weights while it runs"},
+        by_content={
+            "weight_transfer_config": "weight transfer can update its weights while it runs"
+        },
         uncached={"diffusion_config": NO_CAUSAL_KV},
         examined="instance_id",
         derived="quant_config",
@@ -103,7 +107,9 @@ SECTIONS = {
         keyed="""tensor_parallel_size pipeline_parallel_size decode_context_parallel_size
             prefill_context_parallel_size cp_kv_cache_interleave_size worker_cls""",
         keyed_for_drafts="sd_worker_cls",
-        private={"worker_extension_cls": "a worker extension can update its weights while it runs"},
+        by_content={
+            "worker_extension_cls": "a worker extension can update its weights while it runs"
+        },
         examined="distributed_executor_backend enable_elastic_ep",
         derived="world_size dcp_kv_cache_interleave_size",
         harmless="""data_parallel_size data_parallel_size_local data_parallel_rank
@@ -260,7 +266,7 @@ SECTIONS = {
         harmless="""enable_return_routed_experts max_bytes compact_layers object_key_prefix
             object_store object_store_extra_config""",
     ),
-    # An engine that takes its weights from peers has a loader that makes it private.
+    # An engine that takes its weights from peers has a loader for which they go by content.
     "model_share_config": Section(
         harmless="peers ranks_per_node export port token_file token fallback",
     ),

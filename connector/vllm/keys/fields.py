@@ -28,7 +28,7 @@ def values(config: Any, role: str) -> dict[str, dict[str, Any]]:
 
 
 def reasons(config: Any, role: str) -> Iterator[str]:
-    """Why this engine is `private`, or `uncached`."""
+    """Why this engine is known `by_content`, or `uncached`."""
     for path, found in values(config, role).items():
         yield from (getattr(SECTIONS[path], role)[name] for name in found if found[name])
 

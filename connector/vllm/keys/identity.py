@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import secrets
-from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +17,15 @@ from kvshm.connector.vllm.compat import probes, releases
 from kvshm.connector.vllm.keys import built_with, fields
 from kvshm.connector.vllm.keys.encoding import PROVENANCE, digest, exact, plain
 from kvshm.connector.vllm.keys.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
-from kvshm.connector.vllm.keys.fingerprint import File, changed_since, fingerprint, list_files
+from kvshm.connector.vllm.keys.fingerprint import changed_since, fingerprint, list_files
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import MAX_SETTINGS
 
 log = logging.getLogger(__name__)
 
 METHODS_WITHOUT_KV = "ngram", "ngram_gpu", "suffix"
-_MAX_ADAPTERS = 16384
+# The files beside the weights that shape KV: the code, and the settings for media and quantization.
+_COMPANION = re.compile(r".*\.py|.*(processor|quant).*\.json")
 _WORD = re.compile(r"[\w.+-]{1,24}", re.ASCII)
 # Other loaders take the weights from somewhere besides the model's own files.
 _FILE_LOADERS = """auto hf safetensors fastsafetensors instanttensor pt mistral gguf bitsandbytes
@@ -34,18 +35,38 @@ _FILE_LOADERS = """auto hf safetensors fastsafetensors instanttensor pt mistral 
 class Identity(NamedTuple):
     digest: bytes
     facts: dict[str, object]  # the same by name, with what the block hashes depend on
+
+
+class Identities(NamedTuple):
+    by_files: Identity | None  # None for an engine that is known by its content from the start
+    but_for_weights: Identity
     why_private: str
 
+    def given(self, content: bytes) -> Identity:
+        """The identity for weights with this digest. Without one, their files stand for them."""
+        if self.by_files and not content:
+            return self.by_files
+        return Identity(digest(self.but_for_weights.digest, content), self.but_for_weights.facts)
 
-def identify(config: Any) -> Identity:
+
+def identify(config: Any, weights: str = "files") -> Identities:
+    """`weights` is the connector's setting of that name."""
     try:
         why_private = _warn_of_random_seed(config)
-        facts = _facts(config)
-        return Identity(digest(*facts), _by_name(config, *facts), why_private)
+        if reason := _why_by_content(config, weights):
+            log.info("kvshm: this engine's weights are known by their content: %s", reason)
+        by_files = None if reason else _identity(config, _weights)
+        return Identities(by_files, _identity(config, _beside_weights), why_private)
     except Exception as error:  # an unknown field can hold anything, and vLLM must still serve
-        reason = error if isinstance(error, Error | OSError) else repr(error)
+        reason = str(error) if isinstance(error, Error | OSError) else repr(error)
         log.warning("kvshm: this engine's entries are its own, and end with it: %s", reason)
-        return Identity(secrets.token_bytes(32), {}, str(reason))
+        own = Identity(secrets.token_bytes(32), {})
+        return Identities(own, own, reason)
+
+
+def is_known_by_content(config: Any, weights: str) -> bool:
+    """Whether the engine's ranks must digest their weights from the start."""
+    return bool(_why_by_content(config, weights))
 
 
 def as_settings(facts: dict[str, object]) -> dict[str, str]:
@@ -60,71 +81,34 @@ def as_settings(facts: dict[str, object]) -> dict[str, str]:
     }
 
 
-class _Adapter(NamedTuple):
-    files: list[File]
-    fingerprint: str
-    private: bool  # vLLM may have loaded it from files that were replaced before its first use
+def _why_by_content(config: Any, weights: str) -> str:
+    if weights == "content":
+        return "kvshm.weights is content"
+    try:
+        for each in _with_its_draft(config):
+            _check_files_tell(each)
+    except (Error, OSError) as error:
+        return str(error)
+    return next(fields.reasons(config, "by_content"), "")
 
 
-class Adapters:
-    """Fingerprints LoRA adapters at first use. Workers keep an adapter's weights by its number."""
-
-    def __init__(self, config: Any) -> None:
-        self._started_ns = _started_ns(config)
-        self._known: OrderedDict[int, _Adapter | None] = OrderedDict()  # None runs uncached
-        self._highest_forgotten = 0
-        sections = fields.values(config, "keyed_for_adapters").values()
-        self._settings = "".join(f" {k}={v}" for found in sections for k, v in found.items() if v)
-
-    def identify(self, lora: Any) -> str | None:
-        """None for an adapter whose weights in the workers cannot be known: it runs uncached."""
-        number = lora.lora_int_id
-        adapter = self._known[number] = self._check(lora)
-        self._known.move_to_end(number)
-        if len(self._known) > _MAX_ADAPTERS:
-            forgotten, _ = self._known.popitem(last=False)
-            self._highest_forgotten = max(self._highest_forgotten, forgotten)
-        if not adapter:
-            return None
-        return f"{adapter.fingerprint} {lora.is_3d_lora_weight}{self._settings}"
-
-    def _check(self, lora: Any) -> _Adapter | None:
-        known = self._known.get(lora.lora_int_id)
-        if not known and lora.lora_int_id in self._known:
-            return None
-        try:
-            path = Path(os.path.expanduser(lora.lora_path))
-            files = list_files(path)
-            known = known or self._first_use(lora, path, files)
-            if known.files == files and not (known.private and lora.load_inplace):
-                return known
-            reason = "its weights have been replaced; load it under a new name"
-        except (OSError, ValueError) as error:
-            reason = f"its files cannot be read ({error!r}); use a local folder"
-        log.warning("kvshm: the adapter %r runs uncached: %s", lora.lora_name, reason)
-        return None
-
-    def _first_use(self, lora: Any, path: Path, files: list[File]) -> _Adapter:
-        found = fingerprint(files)
-        if lora.lora_int_id <= self._highest_forgotten:
-            reason = "may have the number of an earlier one"
-        elif changed_since(path, self._started_ns):
-            reason = "is newer than this engine"
-        else:
-            return _Adapter(files, found, private=False)
-        log.info("kvshm: the adapter %r %s, and shares with no other", lora.lora_name, reason)
-        return _Adapter(files, secrets.token_hex(16), private=True)
+def _identity(config: Any, name_weights: Callable[[Any], object]) -> Identity:
+    facts = _facts(config, name_weights)
+    return Identity(digest(*facts), _by_name(config, *facts))
 
 
-def _facts(config: Any) -> list[object]:
+def _facts(config: Any, name_weights: Callable[[Any], object]) -> list[object]:
     """Raises `Error` where they cannot be known."""
-    if reason := next(fields.reasons(config, "private"), None):
-        raise Error(reason)
     settings = fields.values(config, "keyed")
     settings["variables"] = _variables(VARIABLES)
-    facts = [vllm.__version__, _weights(config), config.model_config.hf_config.to_dict(), settings]
+    weights, additions = name_weights(config), _additions(config, name_weights)
+    if name_weights is _beside_weights:
+        del settings["load_config"]  # it no longer matters how they got into memory
+        additions["code and media settings"], weights = weights, None
+    model = config.model_config.hf_config.to_dict()
+    facts = [vllm.__version__, weights, model, settings]
     # An engine with none of these has the key of release 0.1.0, and hits what that stored.
-    if additions := _additions(config):
+    if additions:
         facts.append(additions)
     return facts
 
@@ -143,7 +127,7 @@ def _by_name(
     }
 
 
-def _additions(config: Any) -> dict[str, object]:
+def _additions(config: Any, name_weights: Callable[[Any], object]) -> dict[str, object]:
     found = fields.set_and_not_known_harmless(config)
     if not releases.is_tested(vllm.__version__):  # so that its mistakes end when it has been tested
         found["untested release"] = True
@@ -157,12 +141,18 @@ def _additions(config: Any) -> dict[str, object]:
     if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
         found["draft_settings"] = fields.values(config, "keyed_for_drafts")
         found["draft_variables"] = _variables(DRAFT_VARIABLES)
-        found["draft"] = digest(*_facts(_as_its_draft(config)))
+        found["draft"] = digest(*_facts(_as_its_draft(config), name_weights))
     return {name: exact(value, name) for name, value in found.items()}
 
 
 def _variables(names: str) -> dict[str, object]:
     return {name: getattr(vllm.envs, name, None) for name in names.split()}
+
+
+def _with_its_draft(config: Any) -> Iterator[Any]:
+    yield config
+    if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
+        yield _as_its_draft(config)
 
 
 def _as_its_draft(config: Any) -> Any:
@@ -191,20 +181,47 @@ def _warn_of_random_seed(config: Any) -> str:
     return reason
 
 
-def _weights(config: Any) -> object:
+def _check_files_tell(config: Any) -> None:
+    """Raise `Error` or `OSError` unless the model's files say which weights were loaded."""
     model, loader = config.model_config, str(config.load_config.load_format)
     if model.model_weights or loader not in _FILE_LOADERS.split():
         source = model.model_weights or f"the {loader} loader"
-        raise Error(f"weights from {source} cannot be fingerprinted; use a local copy")
+        raise Error(f"weights from {source} cannot be fingerprinted")
     if loader == "dummy" and config.parallel_config.enable_elastic_ep:
         raise Error("an elastic rank starts with dummy weights, and then takes those of its peers")
-    seed = model.seed if loader == "dummy" else None
+    if not (path := Path(model.model)).exists():
+        _commit(model)
+    elif changed_since(path, _started_ns(config)):
+        raise Error(f"{path} changed while the engine was starting")
+
+
+def _weights(config: Any) -> object:
+    model = config.model_config
+    seed = model.seed if str(config.load_config.load_format) == "dummy" else None
+    if not (path := Path(model.model)).exists():
+        return model.model, _commit(model), seed
+    found = fingerprint(list_files(path))
+    _check_files_tell(config)  # the weights are loaded, so these must still be the same files
+    return found, seed
+
+
+def _beside_weights(config: Any) -> list[object]:
+    """What the files' fingerprint also covers, and a digest of the weights does not."""
+    model, found = config.model_config, list[object]()
+    if extension := config.parallel_config.worker_extension_cls:
+        found.append(extension)
     if (path := Path(model.model)).exists():
-        found = fingerprint(list_files(path))
-        # The weights are loaded by now, so the files count only if they are the same ones.
-        if changed_since(path, _started_ns(config)):
-            raise Error(f"{path} changed while the engine was starting; restart it")
-        return found, seed
+        files = [file for file in list_files(path) if _COMPANION.fullmatch(file.path.name)]
+        if files:
+            found.append(fingerprint(files))
+        if any(file.changed_ns > _started_ns(config) for file in files):
+            raise Error(f"the code or settings in {path} changed while it was starting; restart it")
+    elif model.trust_remote_code or model.multimodal_config:
+        found += model.model, _commit(model)
+    return found
+
+
+def _commit(model: Any) -> str:
     commit = getattr(model.revision, "resolved", None)
     if not commit and not model.hf_config_path:  # else the configuration is another repository's
         commit = getattr(model.hf_config, "_commit_hash", None)
@@ -215,7 +232,7 @@ def _weights(config: Any) -> object:
             f"the revision of {model.model} is unknown; pass a commit as --revision, "
             "or use a local copy"
         )
-    return model.model, commit, seed
+    return str(commit)
 
 
 def _started_ns(config: Any) -> int:

@@ -43,7 +43,9 @@ class Model:
     The constructor raises `Error`, with the reason, for a model that must run uncached.
     """
 
-    def __init__(self, config: Any, kv_cache_config: Any, kv_cache_manager: Any) -> None:
+    def __init__(
+        self, config: Any, kv_cache_config: Any, kv_cache_manager: Any, weights: str = "files"
+    ) -> None:
         check_features(config)
         vllm_groups = kv_cache_config.kv_cache_groups
         specs = [probes.layer_specs(group) for group in vllm_groups]
@@ -78,20 +80,20 @@ class Model:
         self.allows_full_hit = len(self.groups) == len(managers) and all(
             group.reach_tokens is None for group in self.groups
         )
-        identity = identify(config)
-        self.why_private = identity.why_private
-        records = [group.key_record() for group in self.groups]
-        plugin = drafts.plugin_name(config)
-        self._identity = digest(identity.digest, records, self.hash_tokens, specs, *plugin)
-        blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
-        self._facts = identity.facts and identity.facts | blocks
+        self._identities = identify(config, weights)
+        self.why_private = self._identities.why_private
+        self.is_known_by_content = not self._identities.by_files
+        self._shape = [group.key_record() for group in self.groups], self.hash_tokens, specs
+        self._blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
 
-    def settings(self, shards: list[Shard] | None) -> dict[str, str]:
+    def settings(self, shards: list[Shard] | None, content: bytes) -> dict[str, str]:
         """What two engines must have in common to share. A value is empty until it is known."""
-        if not self._facts:
+        if not (facts := self._identities.given(content).facts):
             return {}
         workers = [(shard.signature, shard.block_bytes, shard.replicas) for shard in shards or ()]
-        settings = as_settings({_WORKERS: workers} | self._facts)
+        settings = as_settings({_WORKERS: workers} | facts | self._blocks)
+        if content or self.is_known_by_content:
+            settings["weights"] = f"content-{content.hex()[:8]}" if content else ""
         return settings if shards else settings | {_WORKERS: ""}
 
     def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
@@ -102,8 +104,13 @@ class Model:
             raise Error("its pipeline stages disagree about which cache groups can be restored")
         return [shards[rank] for rank in sorted(shards)]
 
-    def namespace(self, shards: list[Shard], default_chunk_tokens: int) -> Namespace:
-        """The engine's namespace, whose chunks are the server's, rounded up to whole blocks."""
+    def namespace(
+        self, shards: list[Shard], default_chunk_tokens: int, content: bytes
+    ) -> Namespace:
+        """The engine's namespace, whose chunks are the server's, rounded up to whole blocks.
+
+        `content` is the digest of its weights, or empty if they are known by their files.
+        """
         # Recurrent state exists only at the edges of blocks.
         chunk_blocks = 1 if self.recurrent else math.ceil(default_chunk_tokens / self.block_tokens)
         chunk_tokens = chunk_blocks * self.block_tokens
@@ -119,7 +126,8 @@ class Model:
                     replicas=replicas,
                 )
             )
-        identity = digest("vllm", self._identity, [shard.signature for shard in shards])
+        model = digest(self._identities.given(content).digest, *self._shape)
+        identity = digest("vllm", model, [shard.signature for shard in shards])
         return Namespace(identity, chunk_tokens, tuple(groups))
 
     def hit_blocks(self, tokens: int) -> int:

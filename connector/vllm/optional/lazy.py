@@ -137,7 +137,7 @@ class LazyStores(Feature):
             block = block.next_free_block
         self._held_blocks += len(run)
         on_end = functools.partial(self._end, run, prompt, end)
-        self._jobs.add_store(store, block_ids, on_end)
+        self._jobs.add_store(store, block_ids, prompt.keys.adapter, on_end)
 
     def _end(self, run: list[Any], prompt: _Prompt, chunks: int) -> None:
         if prompt.request:

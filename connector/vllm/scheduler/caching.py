@@ -6,12 +6,14 @@ asking again. Each step stores the chunks that it completes (stores.py). Every j
 from reuse until all ranks have ended it (pending_jobs.py).
 """
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvshm.connector import engine
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.admission import Admission
@@ -24,6 +26,7 @@ from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.scheduler.placement import placement_of
 from kvshm.connector.vllm.scheduler.prefill_speed import PrefillSpeed
 from kvshm.connector.vllm.scheduler.request import Phase, RequestState
+from kvshm.connector.vllm.scheduler.stale_media import StaleMedia
 from kvshm.connector.vllm.scheduler.stamping import Stamping
 from kvshm.connector.vllm.scheduler.stamps import BlockStamps
 from kvshm.connector.vllm.scheduler.stores import Stores
@@ -49,7 +52,7 @@ class CachingScheduler(UncachedScheduler):
     def __init__(
         self, config: Any, kv_cache_config: Any, manager: Any, settings: Settings, runtime: Runtime
     ) -> None:
-        model, pool = Model(config, kv_cache_config, manager), manager.block_pool
+        model, pool = Model(config, kv_cache_config, manager, settings.weights), manager.block_pool
         super().__init__(PendingJobs(pool, model.ranks), ParkedRequests())
         self.model, self.manager, self.clock = model, manager, runtime.clock
         self.states: dict[str, RequestState] = {}  # by request id
@@ -60,6 +63,8 @@ class CachingScheduler(UncachedScheduler):
         self._recorder, self._notice = Recorder(), untested.notice()
         self._eligibility = Eligibility(config)
         self._admission = Admission(model, pool, self.jobs, self.parked)
+        self._stale_media = StaleMedia()
+        self._loaded_adapters: list[Adapter] = []  # that the next step passes on to all ranks
         stamps = BlockStamps(pool)
         self._stamping = Stamping(config, model, manager, stamps)
         self.lookups = engine.open_lookups(settings.endpoint(config, runtime))
@@ -85,7 +90,7 @@ class CachingScheduler(UncachedScheduler):
     def checkpoint_restore(self, endpoint: engine.Endpoint) -> None:
         engine.reopen_lookups(self.lookups, endpoint)
         # Every copy of a checkpoint has the same secrets, which keep engines' own entries apart.
-        self.namespaces.leave("it was restored from a checkpoint")
+        self.namespaces.reset()
         self._report_state()
 
     def bind_scheduler(self, scheduler: Any) -> None:
@@ -143,7 +148,10 @@ class CachingScheduler(UncachedScheduler):
             self._loads.plan(state, blocks.blocks, external_tokens)
         super().update_state_after_alloc(request, blocks, external_tokens)
         state.phase = Phase.LOADING if external_tokens else Phase.COMPUTING
+        if (token := self._stale_media.first_token(request)) is not None:
+            state.distrust_from(token)
         self._stamping.note_admitted(state)
+        self.namespaces.weights.note_request()
         if state.keys and state.keys.lookup:
             chunks = state.keys.lookup.answered_chunks
             state.keys.lookup = None  # a preempted request asks afresh
@@ -173,7 +181,8 @@ class CachingScheduler(UncachedScheduler):
         wants_shards = self.namespaces.needs_shards_this_step()
         jobs = super().build_connector_meta(output)  # last, so that a fault loses no job
         jobs.is_caching, jobs.idle = True, not output.num_scheduled_tokens
-        jobs.wants_shards, jobs.updates = wants_shards, self.namespaces.updates
+        jobs.wants_shards, jobs.updates = wants_shards, self.namespaces.weights.updates
+        jobs.adapters, self._loaded_adapters = self._loaded_adapters, []
         jobs.hosts = self._placement.hosts if jobs.stores or jobs.loads else ()
         return jobs
 
@@ -181,11 +190,9 @@ class CachingScheduler(UncachedScheduler):
         super().update_connector_output(connector_output)
         progress = connector_output.kv_connector_worker_meta
         if isinstance(progress, Progress):
-            if progress.problem:
-                raise Error(progress.problem)
+            self._learn_weights(progress)
             self.namespaces.learn_shards(progress.shards)
             self.namespaces.learn_places(progress.places)
-            self.namespaces.learn_updates(progress.updates)
         self.jobs.run_callbacks()
 
     def take_events(self) -> list[Any]:
@@ -196,24 +203,48 @@ class CachingScheduler(UncachedScheduler):
         has_jobs = super().has_pending_push_work()
         return has_jobs or any(feature.needs_a_step for feature in self.features)
 
-    # Resets
+    # Resets and new weights
+
+    def learn_from_ranks(self, ask: Callable[[], list[Progress]]) -> None:
+        news = ask()
+        if not all(isinstance(progress, Progress) for progress in news):
+            raise Error("a call to its workers failed, and their answers are out of step")
+        self._learn_weights(functools.reduce(Progress.aggregate, news))
+        self._report_state()
 
     def reset_cache(self) -> None:
-        self.namespaces.leave(
-            "its connector was reset, which vLLM's sleep and pause do by default; with "
-            "reset_connector=False (vLLM 0.34 and later) an engine goes on sharing"
-        )
+        self.namespaces.reset()
+        self._outdate_kv()
         self._report_state()
 
     def free_blocks_for_reset(self, reports: Sequence[Settled]) -> None:
-        for report in reports:
-            self.namespaces.learn_updates(report.updates)
         super().free_blocks_for_reset(reports)
         self.jobs.run_callbacks()
 
     def on_prefix_cache_emptied(self) -> None:
         for feature in self.features:
             feature.on_prefix_cache_emptied()
+
+    def _learn_weights(self, progress: Progress) -> None:
+        if progress.problem:
+            raise Error(progress.problem)
+        if self.namespaces.learn_weights(progress.weights):
+            self._outdate_kv()
+        self._loaded_adapters += progress.adapters
+        for loaded in progress.adapters:
+            if not self._eligibility.adapters.learn_loaded(loaded):
+                self._give_up_adapter(loaded.number)
+
+    def _outdate_kv(self) -> None:
+        self._restart_hits(list(self.parked.loads.values()))
+        self._stale_media.note_new_weights(self._scheduler)
+
+    def _give_up_adapter(self, number: int) -> None:
+        for request_id, state in self.states.items():
+            if state.is_cached and state.adapter and state.adapter.number == number:
+                state.run_uncached()
+                if request_id in self.parked.loads:
+                    self._restart_hits([state.request])
 
     def _on_loads_lost(self, requests: list[Any]) -> None:
         # A second load could fail again. From 0.35 it might also never fit, since vLLM keeps the

@@ -5,8 +5,11 @@ import re
 import sys
 from typing import Any
 
+import vllm.envs
+
 from kvshm.connector.vllm.compat import probes
-from kvshm.connector.vllm.keys.identity import Adapters
+from kvshm.connector.vllm.keys import request_fields
+from kvshm.connector.vllm.keys.adapters import Adapters
 from kvshm.connector.vllm.scheduler.request import RequestState
 from kvshm.connector.vllm.settings import RequestOptions
 from kvshm.shm_layout.errors import Error
@@ -21,7 +24,7 @@ class Eligibility:
     """Applies the engine's role and each request's own options."""
 
     def __init__(self, config: Any) -> None:
-        self._config, self._adapters = config, Adapters(config)
+        self._config, self.adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
         self._loads, self._stores = role != "kv_producer", role != "kv_consumer"
         self.limit = ""  # why the engine does less than its role asks
@@ -38,9 +41,15 @@ class Eligibility:
         """Decide what a new request may do. An early return leaves it uncached."""
         config, state = self._config, RequestState(request)
         if request.lora_request:
-            state.adapter = self._adapters.identify(request.lora_request)
+            state.adapter = self.adapters.identify(request.lora_request)
         if _shifts_positions(config, request) or (request.lora_request and not state.adapter):
-            state.hashed_tokens = 0
+            state.run_uncached()
+            return state
+        try:
+            state.unhashed = request_fields.unhashed(request)
+        except Error as error:
+            log.warning("kvshm: request %r runs uncached: %s", request.request_id, error)
+            state.run_uncached()
             return state
         if request.resumable:
             # New input replaces its last sampled token, whose hash vLLM keeps before 0.32.
@@ -67,7 +76,7 @@ class Eligibility:
     def has_same_adapter(self, state: RequestState) -> bool:
         """Whether the adapter's files are still those that the request arrived with."""
         lora = state.request.lora_request
-        return not lora or self._adapters.identify(lora) == state.adapter
+        return not lora or self.adapters.identify(lora) == state.adapter
 
     def _may_hit(self, request: Any) -> bool:
         # In a MultiConnector only the first member with a hit loads, and a prefill node has it all.
@@ -89,7 +98,9 @@ def _is_named_by_content(config: Any, item: Any) -> bool:
     """Whether an image's id is a digest. A client's own id may name other media elsewhere."""
     # Beside remote encoders, an id that looks like a digest may be a client's: see patches.py.
     is_digest = _DIGEST.fullmatch(item.mm_hash or item.identifier)
-    return bool(is_digest and not config.ec_transfer_config)
+    # So may any id from the Rust frontend, which does not run that wrap. None lets vLLM choose.
+    has_python_frontend = getattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", False) is False
+    return bool(is_digest and has_python_frontend and not config.ec_transfer_config)
 
 
 def _shifts_positions(config: Any, request: Any) -> bool:

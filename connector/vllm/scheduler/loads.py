@@ -65,7 +65,7 @@ class Loads:
         chunks = (state.local_tokens + tokens) // keys.blocks.chunk_tokens
         keys.stored_chunks = keys.computed_chunks = chunks
         if planned := keys.blocks.destinations(request, tables, state.local_tokens, chunks):
-            self._jobs.add_load(request.request_id, *planned, tokens)
+            self._jobs.add_load(request.request_id, *planned, tokens, keys.adapter)
 
     def _lookup_for(self, request: Any, keys: RequestKeys) -> PendingLookup:
         """The lookup for the request as it is now: another connector may have cut its prompt."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.step_messages import Jobs, LoadJob, Progress, StoreJob
 from kvshm.transport.copy.plan import Direction
 from kvshm.transport.protocol.messages import Retrieve, Store
@@ -50,22 +51,28 @@ class PendingJobs:
         self,
         store: Store,
         block_ids: list[list[int]],
+        adapter: Adapter | None,
         on_end: Callback,
         on_failure: Callback | None = None,
     ) -> None:
         number = self._add(Direction.STORE, block_ids)
         self._jobs[number].on_end, self._jobs[number].on_failure = on_end, on_failure
-        self.unsent_stores.append(StoreJob(number, store, block_ids))
+        self.unsent_stores.append(StoreJob(number, store, block_ids, adapter))
 
     def add_load(
-        self, request_id: str, retrieve: Retrieve | None, block_ids: list[list[int]], tokens: int
+        self,
+        request_id: str,
+        retrieve: Retrieve | None,
+        block_ids: list[list[int]],
+        tokens: int,
+        adapter: Adapter | None,
     ) -> None:
         """Without `retrieve`, the ranks only report a failure. A request has one load a step."""
         if request_id not in self._unsent_loads:
             number = self._add(Direction.LOAD, block_ids)
             self._jobs[number].request_id = request_id
             self._unsent_loads[request_id] = LoadJob(
-                number, request_id, retrieve, block_ids, tokens
+                number, request_id, retrieve, block_ids, tokens, adapter
             )
 
     def take_unsent(self) -> Jobs:

@@ -17,6 +17,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups, PendingAnswer
+from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.stamps import Stamp
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention
@@ -87,6 +88,7 @@ class RequestKeys:
 
     engine_namespace: Namespace
     blocks: Blocks
+    adapter: Adapter | None  # that its jobs name
     lookup: PendingLookup | None = None
     stored_chunks: int = 0  # loaded, or offered to the server
     computed_chunks: int = 0  # as of the last store that was planned
@@ -98,7 +100,8 @@ class RequestState:
     """What a request may do with the cache, and where it stands. By default it runs uncached."""
 
     request: Any  # vLLM's own
-    adapter: str | None = None  # the fingerprint of its LoRA adapter
+    adapter: Adapter | None = None
+    unhashed: bytes = b""  # what its KV depends on and vLLM's hashes leave out
     hashed_tokens: int = sys.maxsize  # past these, its hashes and stamp do not describe its KV
     is_cached: bool = False
     is_private: bool = False  # its hashes mean something only within this engine
@@ -117,6 +120,10 @@ class RequestState:
         """The request has no KV, and vLLM would start it from so many tokens of its own cache."""
         self.phase, self.local_tokens = Phase.WAITING, local_tokens
         self.stamp, self.trusted_tokens = stamp, self.hashed_tokens
+
+    def run_uncached(self) -> None:
+        self.is_cached = self.may_load = False
+        self.max_store_tokens = self.hashed_tokens = self.trusted_tokens = 0
 
     def distrust_from(self, token: int) -> None:
         self.trusted_tokens = min(self.trusted_tokens, token)

@@ -9,12 +9,15 @@ stored. stamping.py decides which blocks get one.
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from kvshm.connector.vllm.keys.adapters import Adapter
+
 
 class Stamp(NamedTuple):
     """All that a request's KV depends on, that can differ within an engine, and is not hashed."""
 
     changes: int  # how often the engine's weights may have changed; it only rises
-    adapter: str | None
+    adapter: Adapter | None  # with its number, by which the workers check it
+    unhashed: bytes  # such parts of the request as the mask of a mixed prompt
 
 
 class BlockStamps:

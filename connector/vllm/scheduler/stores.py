@@ -94,6 +94,7 @@ class Stores:
             self._jobs.add_store(
                 store,
                 block_ids,
+                keys.adapter,
                 on_end=functools.partial(self.tell_features, state.request, keys, end),
                 on_failure=functools.partial(self._rewind, state, keys, keys.rewinds),
             )

@@ -4,7 +4,7 @@ It offers no hit and plans no store. If the engine was caching until a fault, th
 jobs of that time to their end, so that no request stays parked and no block stays referenced.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import engine
@@ -85,7 +85,7 @@ class UncachedScheduler:
         """vLLM has allocated for a request: to load `external_tokens` into, or else to run it."""
         if external_tokens:  # vLLM now waits for a load, so one must be reported, if only as failed
             # This does nothing if `Loads.plan` has added the job.
-            self.jobs.add_load(request.request_id, None, [], external_tokens)
+            self.jobs.add_load(request.request_id, None, [], external_tokens, None)
             self.parked.park(request)
         else:
             self.parked.unpark(request.request_id)
@@ -126,7 +126,11 @@ class UncachedScheduler:
         """Whether vLLM can wait for blocks, where it would otherwise preempt a request."""
         return self.jobs.has_orphaned_blocks(Direction.STORE)
 
-    # Resets
+    # Resets and new weights
+
+    def learn_from_ranks(self, ask: Callable[[], list[Progress]]) -> None:
+        """The workers have run a call that may change their weights. `ask` gets each one's news."""
+        self._restart_hits(list(self.parked.loads.values()))
 
     def reset_cache(self) -> None:
         """The user wants no hit on anything that was cached until now."""
@@ -141,6 +145,15 @@ class UncachedScheduler:
 
     def on_prefix_cache_emptied(self) -> None:
         """vLLM has reset its own cache."""
+
+    def _restart_hits(self, requests: list[Any]) -> None:
+        """These parked requests have not begun, and must not begin from the KV that they hit."""
+        for request in requests:
+            manager = self._scheduler.kv_cache_manager
+            tables = manager.get_block_ids(request.request_id)
+            manager.block_pool.evict_blocks({block_id for table in tables for block_id in table})
+            probes.restart(self._scheduler, request)
+        self._on_loads_lost(requests)
 
     def _on_loads_lost(self, requests: list[Any]) -> None:
         """These requests start again from nothing, as their load failed or was taken away."""

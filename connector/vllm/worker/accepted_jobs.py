@@ -14,6 +14,7 @@ import numpy as np
 from kvshm.connector.jobs import Outcome, RunningJobs
 from kvshm.connector.transfers import Transfers
 from kvshm.connector.vllm.hosts import for_rank
+from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.step_messages import Jobs, LoadJob, Progress, StoreJob
 from kvshm.transport.client.runtime import Runtime
 from kvshm.transport.copy.plan import Direction
@@ -25,10 +26,13 @@ _SETTLE_POLL_S = 0.002
 class AcceptedJobs:
     """It outlives a fault of the connector's, so that vLLM waits for no job in vain."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(
+        self, runtime: Runtime, allows: Callable[[Adapter | None, bool], bool] = lambda *_: False
+    ) -> None:
         self.transfers: Transfers | None = None  # while there is none, every job is refused
         self.progress = Progress()  # that the scheduler's side has yet to be told
         self._runtime = runtime
+        self._allows = allows  # whether a job that names this adapter may start
         self._running = RunningJobs(runtime.clock)
         self._latest: Jobs | None = None
         self._waiting: dict[Direction, list[LoadJob | StoreJob]] = {d: [] for d in Direction}
@@ -100,6 +104,8 @@ class AcceptedJobs:
             self.leave_server()
 
     def _start(self, job: LoadJob | StoreJob, direction: Direction, rank: int) -> None:
+        if not self._allows(job.adapter, direction is Direction.STORE):
+            return self._running.refuse(job.number, direction)
         hosts = self._latest.hosts if self._latest else ()
         store = for_rank(job.store, rank, hosts) if isinstance(job, StoreJob) else None
         if store and store.namespace.position_of(rank) % store.namespace.replicas:

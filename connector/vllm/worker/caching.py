@@ -11,11 +11,15 @@ from kvshm.connector.tensors import PagedTensors
 from kvshm.connector.vllm.compat import probes
 from kvshm.connector.vllm.guard import BadSetting
 from kvshm.connector.vllm.hosts import may_span_hosts
+from kvshm.connector.vllm.keys.adapters import LoadedAdapters
+from kvshm.connector.vllm.keys.identity import is_known_by_content
 from kvshm.connector.vllm.model import shard
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.stats import Recorder, Stats
-from kvshm.connector.vllm.step_messages import Jobs, Settled, Shard
+from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled, Shard
+from kvshm.connector.vllm.weights.calls import Effect
+from kvshm.connector.vllm.weights.rank import WeightWatch
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
 from kvshm.connector.vllm.worker.place import PlaceReporter
 from kvshm.connector.vllm.worker.uncached import UncachedWorker
@@ -33,17 +37,21 @@ class CachingWorker(UncachedWorker):
         self, config: Any, kv_cache_config: Any, settings: Settings, runtime: Runtime
     ) -> None:
         check_features(config)  # as the scheduler will, but before anything is pinned
-        super().__init__(AcceptedJobs(runtime))
+        self._adapters = LoadedAdapters(config)
+        super().__init__(AcceptedJobs(runtime, self._adapters.allows))
         self._config, self._kv_cache_config = config, kv_cache_config
         self._settings, self._runtime = settings, runtime
         self._rank: int = config.parallel_config.rank
         self._stats = Recorder(counts_tokens=self._rank == 0)
         self._shard: Shard | None = None
         self._tensors: PagedTensors | None = None
-        self._updates = 0  # of the weights
         self._is_idle = False
         address = settings.address_for(config)
-        self._place = PlaceReporter(config, address) if may_span_hosts(config) else None
+        self._place = (
+            PlaceReporter(config, address, settings.weights) if may_span_hosts(config) else None
+        )
+        has_files = not is_known_by_content(config, settings.weights)
+        self._weights = WeightWatch(config, has_files, on_update=self._jobs.fail_all)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.close()
@@ -70,13 +78,16 @@ class CachingWorker(UncachedWorker):
             raise Error("the scheduler runs uncached")
         self.wait_for_save()  # for the last step: a runner may skip that hook on an early stage
         self._jobs.accept(jobs)
+        self._adapters.hear_of(jobs.adapters)
         self._is_idle = jobs.idle
         if jobs.wants_shards:
             if not self._shard:
                 raise Error("vLLM gave the connector no KV tensors")
             self._jobs.progress.shards[self._rank] = self._shard
-        if jobs.updates.get(self._rank, 0) != self._updates:  # planned for earlier weights
-            self._jobs.progress.updates[self._rank] = self._updates
+        is_for_earlier_weights = jobs.updates.get(self._rank, 0) != self._weights.report.updates
+        if jobs.wants_shards or is_for_earlier_weights:
+            self._jobs.progress.weights[self._rank] = self._weights.report
+        if is_for_earlier_weights:
             self._jobs.refuse(*Direction)
         self._jobs.start(Direction.LOAD, self._rank)
 
@@ -98,8 +109,29 @@ class CachingWorker(UncachedWorker):
 
     def settle_jobs(self) -> Settled:
         self.wait_for_save()
-        return Settled(self._jobs.settle(), {self._rank: self._updates})
+        return super().settle_jobs()
 
-    def before_weights_change(self) -> None:
-        self._updates += 1
-        self._jobs.fail_all()
+    # Weights and adapters
+
+    def take_news(self) -> Progress:
+        adapters, self._jobs.progress.adapters = self._jobs.progress.adapters, []
+        return Progress(weights={self._rank: self._weights.report}, adapters=adapters)
+
+    def on_engine_started(self, worker: Any) -> None:
+        if not self._weights.report.has_files:
+            self._weights.digest_original(worker)
+
+    def before_call(self, worker: Any, effect: Effect) -> None:
+        self._weights.before_call(worker, effect)
+
+    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+        self._weights.after_call(worker, effect, has_succeeded)
+
+    def look_again(self, worker: Any) -> None:
+        self._weights.look_again(worker)
+
+    def before_adapter_loads(self, lora_request: Any) -> None:
+        self._adapters.before_loading(lora_request)
+
+    def after_adapter_loads(self, lora_request: Any) -> None:
+        self._jobs.progress.adapters.append(self._adapters.after_loading(lora_request))

@@ -15,9 +15,10 @@ class PlaceReporter:
     So the rank identifies both itself. Make this once the weights are loaded.
     """
 
-    def __init__(self, config: Any, address: Address) -> None:
-        identity = identify(config)
-        why_private = "" if identity.facts else identity.why_private
+    def __init__(self, config: Any, address: Address, weights: str) -> None:
+        identities = identify(config, weights)
+        identity = identities.given(b"")
+        why_private = "" if identity.facts else identities.why_private
         self._place = Place(name_server(address), None, identity.digest, why_private)
         self._has_reported = False
 

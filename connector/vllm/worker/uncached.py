@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
+from kvshm.connector.vllm.weights.calls import Effect
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
 from kvshm.transport.copy.plan import Direction
 
@@ -50,5 +51,26 @@ class UncachedWorker:
         """vLLM is about to reset its cache, so every job must let go of its blocks."""
         return Settled(self._jobs.settle())
 
-    def before_weights_change(self) -> None:
-        """What is stored or loaded from now on would mix the KV of two sets of weights."""
+    # Weights and adapters
+
+    def take_news(self) -> Progress:
+        """What the scheduler's side must know of this rank before it plans another step."""
+        return Progress(problem=self._jobs.progress.problem or "one of its ranks runs uncached")
+
+    def on_engine_started(self, worker: Any) -> None:
+        """The model is loaded and warm, and no request has come yet."""
+
+    def before_call(self, worker: Any, effect: Effect) -> None:
+        """vLLM's worker is about to run a call that may change the weights."""
+
+    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+        """That call has returned or raised."""
+
+    def look_again(self, worker: Any) -> None:
+        """The connector is about to be reset, perhaps since the weights were written to."""
+
+    def before_adapter_loads(self, lora_request: Any) -> None:
+        """vLLM is about to read an adapter's files, for a call or in the middle of a step."""
+
+    def after_adapter_loads(self, lora_request: Any) -> None:
+        """It has read them."""

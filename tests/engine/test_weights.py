@@ -149,8 +149,27 @@ def test_a_copy_under_another_name_hits_with_its_first_request(
     copy = host.run(repack, llama, tmp_path / "copy")
     with other_host.start(copy, **by_content(server.url)) as engine:
         reply = engine.ask(prompt(0))
+        assert all(engine.call(traces_of_kvshm))
     assert reply.cached_tokens == 768 and same_output(reply, uncached.ask(prompt(0)))
     assert not engine.warnings
+
+
+def traces_of_kvshm():
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.model_loader import utils
+
+    executor = inside.core().model_executor
+    methods = (
+        utils.record_metadata_for_reloading,
+        UnquantizedLinearMethod.process_weights_after_loading,
+        executor.driver_worker.reload_weights,
+    )
+    is_wrapped = [hasattr(method, "kvshm_wrappers") for method in methods]
+    return [*is_wrapped, "collective_rpc" in vars(executor)]
+
+
+def test_nothing_follows_the_weights_of_an_engine_without_kvshm(uncached):
+    assert not any(uncached.call(traces_of_kvshm))
 
 
 # Calls

@@ -1,4 +1,4 @@
-"""L2: reloading from a directory beside plainly reading it, and L1 hits beside a stalled bucket."""
+"""L2: reloads from a directory or a Valkey beside plain reads, and hits beside a stalled bucket."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ import socket
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,13 @@ from benchmarks.support.servers import KVShmServer
 from kvshm._bench import figures
 from kvshm._bench.geometry import LLAMA_8B
 from kvshm._bench.workload import PagedKV, check_moved
+from kvshm.server.l2.valkey_client import ValkeyClient
+from kvshm.server.l2.valkey_url import ValkeyUrl
 from kvshm.transport.client.session import ask_once
 from kvshm.transport.protocol import messages
 from kvshm.transport.protocol.address import Address
+from tests.l2 import valkeys
+from tests.support.tools import FOLDER
 
 TOKENS = 2048
 POOL_BYTES = 1 << 30
@@ -44,27 +49,56 @@ def read_plainly(paths, buffer):
             assert file.readinto(row) == len(row)
 
 
-def reload_from_directory(kv, rounds):
+@contextlib.contextmanager
+def stored_in(url, kv):
+    """Store a prompt, and give a function that times its reload into an empty L1."""
     prompt = kv.fresh_prompt(TOKENS)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        client_of(kv, "--l2", folder, "--l2-deadline-s", 60) as (server, client),
-    ):
-        client.store(prompt.tokens, prompt.sources).result()
-        server.wait_until(lambda: not server.status()["l2_queued_chunks"])
-        os.sync()
-        paths = sorted(Path(folder).glob("*/*"))
-        buffer = np.ones((len(paths), paths[0].stat().st_size), np.uint8)
-        plain, reload = [], []
-        for _ in range(rounds):
-            plain.append(timed(read_plainly, paths, buffer)[0])
+    with client_of(kv, "--l2", url, "--l2-deadline-s", 60) as (server, client):
+
+        def reload():
             ask_once(Address.parse(server.url), messages.Clear(), messages.Done)
             seconds, found = timed(client.lookup, prompt.tokens)
             check_moved(found, prompt, "L2")
-            reload.append(seconds)
+            return seconds
+
+        client.store(prompt.tokens, prompt.sources).result()
+        server.wait_until(lambda: not server.status()["l2_queued_chunks"])
+        yield reload
         client.retrieve(prompt.tokens, prompt.destinations).result()
         kv.check(prompt, "L2")
-    compare("reload into L1", reload, "plain read, one thread", plain, buffer.nbytes, 0.7)
+
+
+def reload_from_directory(kv, rounds):
+    with tempfile.TemporaryDirectory() as folder, stored_in(folder, kv) as reload:
+        os.sync()
+        paths = sorted(Path(folder).glob("*/*"))
+        buffer = np.ones((len(paths), paths[0].stat().st_size), np.uint8)
+        times = [(timed(read_plainly, paths, buffer)[0], reload()) for _ in range(rounds)]
+    plain, reloads = zip(*times, strict=True)
+    compare("reload into L1", reloads, "plain read, one thread", plain, buffer.nbytes, 0.7)
+
+
+def reload_from_valkey(kv, rounds, nodes):
+    """Plain reads are GETs of the same values, by a client set up alike, and are thrown away."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        valkeys.Store(folder, nodes) as store,
+        stored_in(store.url, kv) as reload,
+        ValkeyClient(ValkeyUrl.parse(store.url)).connected() as client,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        keys = list(store.keys())
+
+        def get_all(map_keys):
+            return timed(lambda: sum(map_keys(lambda key: len(client.get(key)), keys)))[0]
+
+        times = [(get_all(map), get_all(threads.map), reload()) for _ in range(rounds)]
+    one, eight, reloads = zip(*times, strict=True)
+    plain, how = min((one, "one thread"), (eight, "eight threads"), key=lambda it: sum(it[0]))
+    name = "reload from a Valkey" if nodes == 1 else f"reload from a cluster of {nodes}"
+    compare(
+        name, reloads, f"plain GETs, best on {how}", plain, TOKENS * kv.geometry.token_bytes, 0.8
+    )
 
 
 def hit_beside_stalled_bucket(kv, rounds):
@@ -109,6 +143,11 @@ def main():
     rounds = 1 if parser.parse_args().quick else 15
     kv = PagedKV(LLAMA_8B, TOKENS)
     reload_from_directory(kv, rounds)
+    if (FOLDER / "valkey-server").exists():
+        for nodes in 1, 3:
+            reload_from_valkey(kv, rounds, nodes)
+    else:
+        print("Valkey is left out; `scripts/install.sh tools .venv` installs it")
     hit_beside_stalled_bucket(kv, rounds)
 
 

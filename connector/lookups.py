@@ -6,6 +6,7 @@ collected in a later step, and one that stays away counts as a miss. The schedul
 socket of its own for this and reads it itself, so no other thread needs the GIL meanwhile.
 """
 
+import itertools
 import logging
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.channel import Channel, Refused
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol import messages as m
+from kvshm.transport.protocol.l2_waits import MAX_PREFILLS
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,11 @@ class Lookups:
         session = self._link.peek()
         return session.welcome.chunk_tokens if session else None
 
+    @property
+    def has_l2(self) -> bool:
+        session = self._link.peek()
+        return bool(session and session.welcome.l2_deadline_s)
+
     def describe(self, engine_report: m.EngineReport) -> None:
         """Keep the server's status of this engine up to date. It is sent only if it is news.
 
@@ -80,7 +87,9 @@ class Lookups:
 
     def send(self, lookup: m.Lookup) -> PendingAnswer | None:
         """Return None if too many are unanswered. With the server down, the answer is a miss."""
-        return self._send(lookup, lookup.wait_s)
+        tokens = len(lookup.keys) // m.KEY_BYTES * lookup.namespace.chunk_tokens
+        prefill_s = tokens / lookup.prefill_tokens_per_s if lookup.prefill_tokens_per_s else 0
+        return self._send(lookup, lookup.wait_s + MAX_PREFILLS * prefill_s)
 
     def follow(self, follow: m.Follow) -> PendingAnswer | None:
         """Ask what has left L1. The answer's `changes` stay None if the server does not say."""
@@ -177,11 +186,10 @@ class Lookups:
         except Error as error:
             self._session.end(error)
         expired_before = self._clock() - PATIENCE_S - self._session.welcome.l2_deadline_s
-        while self._pending:
-            number, oldest = next(iter(self._pending.items()))
-            if oldest.sent_at + oldest.wait_s >= expired_before:
-                return
-            self._pending.pop(number).chunks = 0
+        old = itertools.takewhile(lambda it: it[1].sent_at < expired_before, self._pending.items())
+        for number, answer in list(old):
+            if answer.sent_at + answer.wait_s < expired_before:
+                self._pending.pop(number).chunks = 0
 
     def _fill_in(self, answer: PendingAnswer, reply: m.Reply, session: Session) -> None:
         """These requests hold nothing, so a refusal costs only that request. The session ends

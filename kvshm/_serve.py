@@ -93,7 +93,7 @@ def serve(
     shm_group: str | int | None = None,
     l2: str | os.PathLike[str] | None = None,
     l2_size_gb: float | str | None = None,
-    l2_deadline_s: float = 0.5,
+    l2_deadline_s: float | None = None,
     log_level: str = "warning",
 ) -> Server:
     """Start a server, by default on a free loopback port, and return once it is ready.

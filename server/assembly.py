@@ -38,7 +38,7 @@ def assemble(
     """Return a service that is ready for requests. Features are called in the order given here."""
     cache = Cache(policy_named(config.eviction_policy))
     sessions = Sessions(key, config.gid, cache, l1, runtime)
-    l2_deadline_s = 0.0 if config.l2_url is None else config.l2_deadline_s
+    l2_deadline_s = 0.0 if config.l2_url is None else config.l2_wait_s
     service = Service(cache, sessions, l1, runtime, config.chunk_size, l2_deadline_s)
 
     report = StatusReport(config, cache, l1, sessions)

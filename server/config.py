@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvshm.server.cache.eviction.policies import policy_named
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.address import DEFAULT_PORT, Address
+from kvshm.transport.protocol.l2_waits import GRACE_S
 from kvshm.transport.protocol.messages import MAX_CHUNK_TOKENS, MAX_L2_DEADLINE_S
 
 MIN_POOL_BYTES = 32 << 20
@@ -26,7 +27,7 @@ class Config:
     http_address: Address | None = None
     l2_url: str | None = None
     l2_size_gb: float | None = None
-    l2_deadline_s: float = 0.5
+    l2_deadline_s: float | None = None  # without one, an engine waits while L2 beats its prefill
     eviction_policy: str = "LRU"
     keep_l1: str | None = None  # the name under which the pool outlives this server
     retained_share: float = 0.5
@@ -55,7 +56,7 @@ class Config:
             )
         if self.l2_size_gb is not None and not (self.l2_url and 0 < self.l2_size_gb < math.inf):
             raise Error("--l2-size-gb needs a size above 0, and a directory in --l2")
-        if not 0 < self.l2_deadline_s <= MAX_L2_DEADLINE_S:
+        if not 0 < self.l2_wait_s <= MAX_L2_DEADLINE_S:
             raise Error(f"--l2-deadline-s must be above 0, and at most {MAX_L2_DEADLINE_S}")
         name = self.kept_name
         if name is not None and not (
@@ -65,6 +66,11 @@ class Config:
                 f"--keep-l1 is {self.keep_l1!r}, which cannot be part of a file's name; give 1 to "
                 f"{_POOL_NAME_BYTES} bytes of printable text without a slash, such as main"
             )
+
+    @property
+    def l2_wait_s(self) -> float:
+        """How long a request waits for L2, before any time that L2 earns by its speed."""
+        return GRACE_S if self.l2_deadline_s is None else self.l2_deadline_s
 
     @property
     def kept_name(self) -> str | None:

@@ -33,7 +33,9 @@ class Feature:
     def transfer_requested(self, session: ServerSession, namespace: m.Namespace) -> None:
         """A client has asked to store or load, and nothing is leased for that yet."""
 
-    def before_reading(self, request: m.Lookup | m.Retrieve) -> Pause | None:
+    def before_reading(
+        self, session: ServerSession, request: m.Lookup | m.Retrieve
+    ) -> Pause | None:
         """Return a pause to make a lookup or a load wait for entries that may yet arrive."""
         return None
 

@@ -145,7 +145,7 @@ class Service:
 
     def _lookup(self, number: int, lookup: m.Lookup) -> Task:
         session = self.sessions.active(number)
-        yield from self._before_reading(lookup)
+        yield from self._before_reading(session, lookup)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
         yield m.Done(chunks, branch_chunks=self.cache.branch_chunks(lookup, chunks))
         for feature in self._features:
@@ -232,7 +232,7 @@ class Service:
         self, session: ServerSession, retrieve: m.Retrieve, whole: bool
     ) -> Steps[m.Found]:
         """With `whole`, a hit that is shorter than the request counts as a miss."""
-        yield from self._before_reading(retrieve)
+        yield from self._before_reading(session, retrieve)
         session.check_may_lease(retrieve.namespace)
         chunks, lease = self.cache.find(retrieve, session.rank)
         if not lease.entries or (whole and chunks * m.KEY_BYTES < len(retrieve.keys)):
@@ -244,9 +244,11 @@ class Service:
         session.add_lease(number, OpenLease(lease, self._clock(), None, loaded_tokens))
         return m.Found(number, chunks, lease.extents)
 
-    def _before_reading(self, request: m.Lookup | m.Retrieve) -> Steps[None]:
+    def _before_reading(
+        self, session: ServerSession, request: m.Lookup | m.Retrieve
+    ) -> Steps[None]:
         for feature in self._features:
-            pause = feature.before_reading(request)
+            pause = feature.before_reading(session, request)
             if pause:
                 yield pause
 

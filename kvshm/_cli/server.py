@@ -48,7 +48,9 @@ def server(
         str | None, _option("URL", "A second tier: file:///DIR, s3://BUCKET or valkey://HOST.")
     ] = None,
     l2_size_gb: Annotated[str | None, _option("SIZE", "The most for an L2 directory.")] = None,
-    l2_deadline_s: Annotated[str, _option("SECONDS", "How long a lookup waits for L2.")] = "0.5",
+    l2_deadline_s: Annotated[
+        str | None, _option("SECONDS", "Wait this long for L2, not while it beats the prefill.")
+    ] = None,
     log_level: Annotated[str, _option("LEVEL", "debug, info, warning or error.")] = "info",
 ) -> None:
     """Run the cache server."""

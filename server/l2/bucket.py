@@ -19,7 +19,7 @@ from kvshm.server.l2.remote import REMEMBER_COUNT, Download, Seen
 from kvshm.shm_layout.errors import Error
 
 _TIMEOUT_S = 30
-_READ_BYTES = 256 << 10  # the least that a download hands over at once
+_READ_BYTES = 64 << 10  # the least that a download hands over at once
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _SETTINGS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "REGION", "DEFAULT_REGION")
 # What an error's text may say, and what that means. The first that matches counts.

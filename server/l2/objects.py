@@ -12,6 +12,7 @@ import io
 import itertools
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,8 +85,14 @@ class Object:
         packed[:HEADER_BYTES] = memoryview(header)
         return packed
 
-    def unpack(self, source: io.RawIOBase, pool: Bytes, extents: bytes) -> None:
-        """Read into L1. The bytes there are right only if this returns."""
+    def unpack(
+        self,
+        source: io.RawIOBase,
+        pool: Bytes,
+        extents: bytes,
+        note_bytes: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        """Read into L1, and note the payload as it comes. It is right only if this returns."""
         header = b""
         while len(header) < HEADER_BYTES and (more := source.read(HEADER_BYTES - len(header))):
             header += more
@@ -105,6 +112,7 @@ class Object:
                 if not count:
                     raise BadObject("is cut off", ours=True)
                 checksum.update(view[:count])
+                note_bytes(count)
                 view = view[count:]
         if checksum.digest() != header[_CHECKSUM] or source.read(1):
             raise BadObject("fails its checksum", ours=True)

@@ -15,8 +15,9 @@ from kvshm.server.l1 import L1
 from kvshm.server.l2.backend import Backend, explain
 from kvshm.server.l2.health import Health
 from kvshm.server.l2.objects import name_start
-from kvshm.server.l2.reader import Reader
+from kvshm.server.l2.reader import Prefill, Reader
 from kvshm.server.l2.writer import Writer
+from kvshm.server.sessions import ServerSession
 from kvshm.server.tasks import Pause, Post, Steps, when_done
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retrieve, Store
@@ -34,7 +35,8 @@ class Tier(Feature):
         self._cache, self._health, self._post = cache, Health(), post
         self._closed_to: Prefixes[bytes] | None = None  # the namespaces that are being cleared
         self._writer = Writer(backend, self._health, cache, l1.pool.array)
-        self._reader = Reader(backend, self._health, cache, l1, post, config.l2_deadline_s)
+        self._reader = Reader(backend, self._health, cache, l1, post, config.l2_wait_s)
+        self._is_deadline_flat = config.l2_deadline_s is not None
 
     def store_committed(self, store: Store, lease: Lease, chunks: int) -> None:
         written = zip(lease.entries, itertools.chain(*lease.chunks), strict=True)
@@ -42,21 +44,26 @@ class Tier(Feature):
         if fresh:
             self._writer.offer(store.namespace, store.keys, fresh)
 
-    def before_reading(self, request: Lookup | Retrieve) -> Pause | None:
+    def before_reading(self, session: ServerSession, request: Lookup | Retrieve) -> Pause | None:
         namespace, keys = request.namespace, request.keys
         if hit_chunks(namespace, self._cache.table(namespace, keys)) * KEY_BYTES == len(keys):
             return None
         if self._closed_to and self._closed_to.match(key_prefixes(namespace)[0]):
             return None
-        return functools.partial(self._fetch, namespace, keys)
+        prefill = None
+        if request.prefill_tokens_per_s and not self._is_deadline_flat:
+            prefill = Prefill(session.number, request.prefill_tokens_per_s, request.own_tokens)
+        return functools.partial(self._fetch, namespace, keys, prefill)
 
-    def _fetch(self, namespace: Namespace, keys: bytes, then: Callable[[], None]) -> None:
+    def _fetch(
+        self, namespace: Namespace, keys: bytes, prefill: Prefill | None, then: Callable[[], None]
+    ) -> None:
         def fetched(gained: bool) -> None:
             then()
             if gained:  # which counts as a use in L2 too
                 self._writer.offer(namespace, keys, {})
 
-        self._reader.fetch(namespace, keys, fetched)
+        self._reader.fetch(namespace, keys, fetched, prefill)
 
     @contextlib.contextmanager
     def closed_to(self, namespaces: tuple[bytes, ...]) -> Iterator[None]:

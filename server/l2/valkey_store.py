@@ -8,14 +8,11 @@ The braces keep an object's keys on one node of a cluster, so one command writes
 all. The store may evict any key at any time, and an object that lacks one is not there.
 """
 
-import collections
 import contextlib
-import functools
 import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 
 from valkey.exceptions import ResponseError
 
@@ -24,16 +21,12 @@ from kvshm.server.l2.objects import NAME, BadObject, Bytes
 from kvshm.server.l2.remote import Download, Seen
 from kvshm.server.l2.valkey_client import ValkeyClient
 from kvshm.server.l2.valkey_url import ValkeyUrl
-from kvshm.server.l2.workers import Workers
-from kvshm.server.tasks import drop_frames
 from kvshm.shm_layout.errors import Error
 
 PART_BYTES = 1 << 20  # or more, where that would make too many
 _MAX_PARTS = 64
 _COUNT = re.compile(rb"kvshm-l2 parts ([1-9][0-9]?)")
 _FOREIGN = 0  # in the place of a count, where the key is somebody else's
-_THREADS = 8
-_PARTS_AHEAD = 4  # of one object
 
 
 def from_url(url: str, size_gb: float | None) -> "ValkeyStore":
@@ -52,7 +45,6 @@ class ValkeyStore:
         self.location, self._prefix = str(url), url.prefix
         self._connected = ValkeyClient(url).connected
         self._seen = Seen[int]()  # with the number of parts
-        self._getters = Workers(_THREADS, "get")
 
     def knows(self, name: str) -> bool:
         return self._seen.get(name) is not None
@@ -146,17 +138,13 @@ class ValkeyStore:
         return value
 
     def _read_parts(self, name: str, parts: int) -> Iterator[bytes]:
-        """In order, while the next few are on their way."""
-        keys = collections.deque(self._keys(name, parts)[1:])
-        ahead = collections.deque[Future[bytes | None]]()
-        while keys or ahead:
-            while keys and len(ahead) < _PARTS_AHEAD:
-                ahead.append(self._getters.submit(functools.partial(self._get, keys.popleft())))
-            get = ahead.popleft()
-            if error := get.exception():
-                drop_frames(error)
-                raise BackendError(str(error))
-            if (part := get.result()) is None:
+        """One at a time, since the reader has several objects under way.
+
+        More threads or larger requests cost more processor time, which is what limits the client.
+        """
+        for key in self._keys(name, parts)[1:]:
+            part = self._get(key)
+            if part is None:
                 raise self._gone(name)
             yield part
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvshm.server.cache.cache import Cache, Lease, check_keys, is_whole
 from kvshm.server.cache.keys import entry_key, key_prefixes
 from kvshm.server.feature import Feature, Handler
-from kvshm.server.sessions import Sessions
+from kvshm.server.sessions import ServerSession, Sessions
 from kvshm.server.tasks import Pause, Task
 from kvshm.transport.protocol.messages import KEY_BYTES, Announce, Done, Lookup, Retrieve, Store
 
@@ -38,7 +38,7 @@ class AnnouncedStores(Feature):
     def handlers(self) -> Mapping[type, Handler]:
         return {Announce: self._on_announce}
 
-    def before_reading(self, request: Lookup | Retrieve) -> Pause | None:
+    def before_reading(self, session: ServerSession, request: Lookup | Retrieve) -> Pause | None:
         if isinstance(request, Lookup) and request.wait_s:
             return functools.partial(self.wait, request)
         return None

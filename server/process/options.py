@@ -77,7 +77,7 @@ class Options:
                 self._set(http_address=self._address(given, "http_", DEFAULT_HTTP_PORT))
         with self._noting_faults():
             self.log_level = _level(given["log_level"])
-        if not self.config.l2_url and self.config.l2_deadline_s != Config.l2_deadline_s:
+        if not self.config.l2_url and self.config.l2_deadline_s is not None:
             self.notices.append("--l2-deadline-s has no effect without --l2")
 
     @contextlib.contextmanager

@@ -6,12 +6,14 @@ import json
 import socket
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.servers import wait_until
 from tests.support.tools import tool
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret"
+_PACKET_BYTES = 64 << 10
 
 
 def environment(port, secret=SECRET):
@@ -78,15 +80,27 @@ def seaweedfs(folder, bucket):
 class FaultyEndpoint(ThreadingHTTPServer):
     """Keeps objects in memory. `status` and `code` answer every request; `stalled` methods wait.
 
-    It has no bulk delete, and refuses the plain one unless `may_delete`.
+    It has no bulk delete, and refuses the plain one unless `may_delete`. With
+    `bytes_per_s`, all downloads share a link of that speed.
     """
+
+    request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port = self.server_address[1]
         self.objects, self.requests = {}, collections.Counter()
         self.status, self.code, self.stalled, self.may_delete = None, "", set(), True
+        self.bytes_per_s, self._link, self._link_free_at = None, threading.Lock(), 0.0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def wait_for_link(self, size_bytes):
+        if self.bytes_per_s:
+            with self._link:
+                now = time.monotonic()
+                sent_at = max(now, self._link_free_at) + size_bytes / self.bytes_per_s
+                self._link_free_at = sent_at
+            time.sleep(sent_at - now)
 
     def close(self):
         self.stalled = set()
@@ -125,6 +139,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Last-Modified", self.date_time_string())
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            for start in range(0, len(body), _PACKET_BYTES):
+                endpoint.wait_for_link(len(packet := body[start : start + _PACKET_BYTES]))
+                self.wfile.write(packet)
 
     do_DELETE = do_HEAD = do_PUT = do_GET

@@ -5,7 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import kvshm
 from kvshm.server.l2.health import REST_S
+from kvshm.transport.client.session import Session
+from kvshm.transport.protocol import messages as m
 from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed, load, restart, store
 from tests.support.memory import PagedKV, tokens_of
@@ -149,6 +152,27 @@ def test_at_the_deadline_a_lookup_answers_with_what_is_there(start_server, endpo
     endpoint.stalled = set()
     wait_until(lambda: server.status()["chunks"] == 4)  # late arrivals serve the next request
     assert load(server, PROMPT) == 1024
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens_per_s", "all_arrives"),
+    [((), 100, True), ((), 0, False), ((), 1e6, False), (("--l2-deadline-s", 0.5), 100, False)],
+    ids=["slow prefill", "the library", "fast prefill", "a given deadline"],
+)
+def test_only_a_slower_prefill_makes_a_lookup_outwait_half_a_second(
+    start_server, endpoint, flags, tokens_per_s, all_arrives
+):
+    server = start_server("--l2", URL, *flags, env=endpoints.environment(endpoint.port))
+    namespace, keys = m.Namespace(b"model", 256, (m.Group(1, 0, (1 << 20,)),)), os.urandom(16 * 24)
+    session = Session(server.address, 30)
+    session.call(m.Register("", "", "mapped", 0, (1 << 20,)), m.Done)
+    reserved = session.call(m.Store(namespace, keys, [list(range(24))], 24 * 256), m.Reserved)
+    session.call(m.Commit(reserved.lease), m.Done)
+    assert flushed(server)["l2_written_chunks_total"] == server.clear() == 24
+    endpoint.bytes_per_s = 8 << 20
+    found = session.call(m.Lookup(namespace, keys, prefill_tokens_per_s=tokens_per_s), m.Done)
+    session.end(kvshm.Error("done"))
+    assert (found.chunks == 24) == all_arrives and server.status()["l2_healthy"]
 
 
 def test_a_store_takes_over_from_reads_that_hang(start_server, endpoint):

@@ -4,8 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+FOLDER = Path(os.environ.get("KVSHM_TEST_TOOLS", Path(sys.prefix, "extras/tools")), "bin")
+
 
 def tool(name):
-    path = Path(os.environ.get("KVSHM_TEST_TOOLS", Path(sys.prefix, "extras/tools")), "bin", name)
+    path = FOLDER / name
     assert path.exists(), f"`make test-full` installs {name}"
     return path

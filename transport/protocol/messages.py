@@ -27,6 +27,7 @@ NO_SESSION = "the server does not know this session; register again"  # a refusa
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+TokensPerS = Annotated[float, Meta(ge=0)]  # an engine's prefill, for L2 to beat; 0 if unknown
 ChunkTokens = Annotated[int, Meta(ge=1, le=MAX_CHUNK_TOKENS)]
 Digest = Annotated[bytes, Meta(max_length=64)]
 Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
@@ -168,6 +169,8 @@ class Lookup(Message):
     keys: Keys
     repeated: bool = False  # asked before, so left out of the hit rate
     wait_s: Annotated[float, Meta(ge=0, le=MAX_LOOKUP_WAIT_S)] = 0.0  # for announced stores
+    prefill_tokens_per_s: TokensPerS = 0.0
+    own_tokens: Count = 0  # about as many as the engine's own cache has; given with that speed
 
 
 class Store(Message):
@@ -206,6 +209,7 @@ class Retrieve(Message):
     keys: Keys
     skip_blocks: Annotated[list[Count], PerGroup]
     own_tokens: Count = 0  # of the engine's own hit, which do not count as loaded
+    prefill_tokens_per_s: TokensPerS = 0.0
 
 
 class Copy(Message):

@@ -17,7 +17,7 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvshm.connector.vllm.compat import patches, probes, releases
+from kvshm.connector.vllm.compat import allocation, patches, probes, releases
 from kvshm.connector.vllm.guard import BadSetting, answering, explain, guarded
 from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.layout import preferred_layout
@@ -123,6 +123,15 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         return False
 
     @property
+    def has_unordered_loads(self) -> bool:
+        return False  # a load waits for all the compute that was queued before it
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A MultiConnector uses such hits only if all its members can. They would hide kvshm's."""
+        return self._has_given_up
+
+    @property
     def supports_transfer_polling(self) -> bool:
         return True
 
@@ -167,6 +176,8 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
             config, self._kv_cache_config, kv_cache_manager, settings, self._runtime
         )
         optional.plug_in(side, config, settings)
+        watches_growth = any(feature.watches_growth for feature in side.features)
+        allocation.wrap(kv_cache_manager, self.reserved_blocks, watches_growth)
 
     @guarded()
     def on_new_request(self, request: Any) -> None:
@@ -264,11 +275,19 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     def build_connector_worker_meta(self) -> Progress | None:
         return self.worker_side.build_connector_worker_meta()
 
-    # What vLLM has no hook for. The wraps in compat/patches.py and weights/wraps.py call these.
+    # What vLLM has no hook for. The wraps in compat/ and weights/wraps.py call these.
 
     @guarded()
     def bind_scheduler(self, scheduler: Any) -> None:
+        if scheduler.connector is self:
+            # Beside a connector, vLLM frees no block until the steps in flight have ended, lest a
+            # load race them. That costs steps and preemptions, and kvshm's loads queue behind them.
+            scheduler.defer_block_free = False
         self.scheduler_side.bind_scheduler(scheduler)
+
+    @guarded(int)
+    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+        return self.scheduler_side.reserved_blocks(request, tokens)
 
     @guarded(Settled)
     def settle_jobs(self) -> Settled:

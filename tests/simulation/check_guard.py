@@ -25,6 +25,7 @@ from kvshm.connector.vllm.scheduler import (
     blocks,
     caching,
     eligibility,
+    leaders,
     loads,
     namespaces,
     stamping,
@@ -42,6 +43,7 @@ SIDES = caching.CachingScheduler, CachingWorker
 PARTS = (
     *(admission.Admission, blocks.Blocks, eligibility.Eligibility, loads.Loads),
     *(namespaces.Namespaces, stamping.Stamping, stores.Stores, stats.Recorder),
+    leaders.Leaders,
     *(optional.KVEvents, optional.LazyStores, optional.Retentions),
 )
 _HANDS_OVER = "uncached", "report", "close"  # these run after the fault

@@ -97,6 +97,78 @@ def test_slow_lazy_stores_cause_no_preemption(host, seed):
     assert host.seen["commits"] and loads(engine) and not host.seen["preemptions"]
 
 
+def push_out(engine):
+    """Have vLLM evict all that it holds."""
+    for number in range(engine.pool.num_gpu_blocks // 8 + 1):
+        serve(engine, [2000 + number] * 33, params={"kvshm.skip_save": True})
+
+
+@since_0_30
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("step_tokens", [16, 40, 400])
+def test_a_backlog_that_keeps_the_pool_full_loses_no_prompt(host, step_tokens, async_scheduling):
+    options = {"step_tokens": step_tokens, "async_scheduling": async_scheduling}
+    engine = start_with_room(host, 6, max_requests=16, **options, **LAZY)
+    engine.copy_chance = 0.8
+    for number in range(1, 25):
+        engine.add(next(names), [number] * 33, 1 + number % 7)
+    run(engine)
+    push_out(engine)
+    assert cached_tokens(host) == 24 * 32
+
+
+@since_0_30
+def test_one_step_that_takes_the_whole_pool_loses_no_prompt(host):
+    engine = start_with_room(host, 16, max_requests=16, step_tokens=600, **LAZY)
+    for number in range(1, 13):
+        serve(engine, [number] * 33)
+    assert cached_tokens(host) == 0
+    for number in range(14):
+        engine.add(next(names), [100 + number] * 33, params={"kvshm.skip_save": True})
+    run(engine)
+    assert cached_tokens(host) == 12 * 32
+
+
+@since_0_30
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_a_preempted_prompt_is_loaded_back(host, policy, async_scheduling):
+    options = {"sections": {"scheduler_config": {"policy": policy}}, **LAZY}
+    engine = start(host, spare_blocks=0, async_scheduling=async_scheduling, **options)
+    serve(engine, [9])
+    first = engine.add("first", [1] * 41, 50 if policy == "fcfs" else 12, priority=1)
+    run(engine, lambda: first.num_output_tokens)
+    second = engine.add("second", [2] * 41, 12 if policy == "fcfs" else 50, priority=0)
+    run(engine)
+    victim = second if policy == "fcfs" else first
+    assert victim.num_preemptions == 1
+    assert [job.request_id for job in loads(engine)] == [victim.request_id]
+    assert engine.computed_tokens <= 1 + 2 * 41 + 50 + 12 + 12  # and its own answer again
+
+
+@since_0_30
+def test_a_waiting_request_hits_what_was_stored_since_its_lookup(host):
+    engine = start(host, spare_blocks=0, max_requests=1, **LAZY)
+    serve(engine, PROMPT)
+    engine.add("long", [9] * 95, params={"kvshm.skip_save": True})
+    engine.add("again", PROMPT)
+    run(engine)
+    assert [(job.request_id, job.tokens) for job in loads(engine)] == [("again", 32)]
+
+
+@since_0_30
+def test_a_store_that_never_ends_holds_up_a_request_only_for_a_moment(host):
+    engine = start_with_room(host, 16, max_requests=16, step_tokens=600, **LAZY)
+    for number in range(1, 13):
+        serve(engine, [number] * 33)
+    for lane in host.lanes:
+        lane.stuck = True
+    requests = [engine.add(next(names), [100 + number] * 33) for number in range(8)]
+    began_at = host.now
+    run(engine, lambda: all(request.is_finished() for request in requests))
+    assert 0.2 < host.now - began_at < 0.3
+
+
 @since_0_30
 def test_what_vllm_computed_before_a_reset_of_the_connector_is_never_stored(host):
     engine = start_with_room(host, 4, **LAZY)

@@ -407,25 +407,3 @@ def test_a_rank_that_skips_wait_for_save_still_stores_while_the_engine_is_busy(h
     engine.add("long", PROMPT, 50)
     run(engine, lambda: cached_tokens(host) == 32)
     assert engine.scheduler.has_unfinished_requests()
-
-
-def test_a_stream_and_a_load_never_hold_blocks_at_once(host):
-    engine = start(host)
-    serve_and_evict(engine)
-    host.lanes[-1].stuck = host.lanes[-2].stuck = True
-    hit = engine.add("hit", PROMPT)
-    run(engine, lambda: loads(engine))
-    stream = engine.add("stream", [7] * 9, resumable=True)
-    for _ in range(5):
-        engine.step()
-    assert stream.num_computed_tokens == 0
-    host.lanes[-1].stuck = host.lanes[-2].stuck = False
-    run(engine, lambda: hit.is_finished() and stream.num_computed_tokens)
-    evict(engine)
-    later = engine.add("later", PROMPT)
-    run(engine, later.is_finished)
-    assert [job.request_id for job in loads(engine)] == ["hit"]
-    engine.scheduler.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
-    run(engine)
-    evict(engine)
-    assert serve(engine) == 32

@@ -70,7 +70,7 @@ def test_an_engine_that_stopped_stepping_with_a_batch_in_flight_resets(host):
     request = engine.add("a", PROMPT, 20)
     run(engine, lambda: request.num_output_tokens)
     engine.scheduler.finish_requests("a", type(request.status).FINISHED_STOPPED)
-    assert engine.scheduler.deferred_frees
+    assert engine.busy
     assert engine.core.reset_prefix_cache()
     run(engine)
     engine.check_idle()
@@ -88,7 +88,7 @@ def test_an_engine_sleeps_on_a_backlog_of_hits_larger_than_its_batch(host, mode,
     requests = [engine.add(next(names), prompt, 9) for prompt in prompts]
     for _ in range(steps):
         engine.step()
-    assert len(loads(engine)) == len(prompts)
+    assert len(loads(engine)) == 2
     engine.core.sleep(1, mode)
     engine.core.wake_up()
     run(engine)

@@ -22,6 +22,7 @@ _MUST_HAPPEN = (
     *["checkpoints", "copies after sampling"] * (RELEASE >= 35),
     *("evictions before a load", "repeated lookups", "rejected drafts", "streamed inputs"),
     *("shortened prompts", "resets with blocks held", "resets with a hit waiting"),
+    *("resets during a hit in most of the pool", "hits with priority"),
     *(f"hits with kvshm as member {number}" for number in (0, 1)),
     *CHANGES,
     *("requests that span a change", "stale hits of vLLM's own"),

@@ -7,7 +7,7 @@ from tests.simulation.configs import Layer  # isort: skip (it sets vLLM's enviro
 import torch
 import vllm
 
-from tests.simulation.serving import run, serve, start
+from tests.simulation.serving import serve, start
 
 
 def rows(host):
@@ -70,15 +70,6 @@ def test_the_workers_of_an_uncached_engine_keep_nothing_of_the_servers(host, opt
     serve(engine)
     host.pass_time(0.1)
     assert not has_workers()
-
-
-def test_the_status_tells_of_an_open_stream_that_stops_loads(host):
-    engine = start(host)
-    stream = engine.add("stream", [7] * 9, resumable=True)
-    run(engine, lambda: stream.status.name == "WAITING_FOR_STREAMING_REQ")
-    assert "streaming request" in rows(host)[0]["reason"]
-    engine.scheduler.finish_requests("stream", type(stream.status).FINISHED_ABORTED)
-    assert states(host, engine)[2] == ""
 
 
 def test_an_engine_on_an_unknown_release_shows_on_the_server(host, monkeypatch):

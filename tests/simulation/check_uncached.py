@@ -67,6 +67,7 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
 def test_a_configuration_that_cannot_be_cached_gets_one_line(host, lines, reason, layers, sections):
     engine = start(host, layers, prefix_caching=True)
     scheduler, config = engine.scheduler, configs.changed(engine.config, **sections)
+    del scheduler.kv_cache_manager.allocate_slots  # the wrap of the connector that is replaced
     scheduler.connector = KVShmConnector(
         config, scheduler.connector.role, scheduler.kv_cache_config
     )

@@ -38,6 +38,7 @@ class Scenario:
         self.fault_rate = rng.choice([0, 0.05, 0.2])
         self.allocation_failure_rate = rng.choice([0, 0, 0.1])
         self.save_decode = rng.random() < 0.3
+        self.is_cramped = rng.random() < 0.15  # one prompt takes most of the pool
         self.engines = []
         self._prompts = [[rng.randrange(1000) for _ in range(MAX_TOKENS)] for _ in range(2)]
         self._names = (f"request-{number}" for number in itertools.count())
@@ -55,7 +56,8 @@ class Scenario:
                 self._arrive()
                 for _ in range(self.rng.choice([0, 1, 3, 5, 8])):
                     if self.rng.random() < self.fault_rate:
-                        self._fault()
+                        self._fault(self.rng.choice(_FAULTS), self.rng.choice(self.engines))
+                    self._interrupt_long_hits()
                     self._changes.maybe_change(self.engines)
                     self._tick()
             self._drain()
@@ -120,7 +122,11 @@ class Scenario:
                 config = configs.speculating(config, model.speculation)
             config.cache_config.prefix_match_unit = 2 if fine_hashes else None
             config.cache_config.prefix_cache_retention_interval = rng.choice([0, None])
-            spare_blocks = max(rng.choice([2, 8, 20, 100]), model.least_spare_blocks)
+            config.scheduler_config.policy = rng.choice(["fcfs", "fcfs", "priority"])
+            if hasattr(config.scheduler_config, "max_num_inflight_kv_loads"):
+                config.scheduler_config.max_num_inflight_kv_loads = rng.choice([None, None, 1, 4])
+            spare_blocks = 0 if self.is_cramped else rng.choice([2, 8, 20, 100])
+            spare_blocks = max(spare_blocks, model.least_spare_blocks)
             engine = Engine(self.host, config, model.layers_by_rank, spare_blocks, nodes)
             engine.copy_chance = rng.choice([0.15, 0.5, 0.9])
             self._fail_some_allocations(engine.scheduler.kv_cache_manager)
@@ -132,6 +138,7 @@ class Scenario:
             self.host.eviction_policy,
             f"prefix caching {'on' if prefix_caching else 'off'}",
             *([f"kvshm as member {members.index(None)}"] if members else []),
+            *sorted({engine.config.scheduler_config.policy for engine in self.engines}),
             *["save_decode_cache"] * self.save_decode,
             *["lazy stores"] * (is_lazy and prefix_caching and model.has_only_full_attention),
             *sorted({type(engine.scheduler).__name__ for engine in self.engines}),
@@ -153,6 +160,8 @@ class Scenario:
         prompt = rng.choice(rng.choice([self._prompts[:1], self._prompts]))[
             : rng.choice([32, 33, 48, 60, rng.randint(1, 60)])
         ]
+        if self.is_cramped and rng.random() < 0.7:
+            prompt = rng.choice(self._prompts[:2])[:60]
         if rng.random() < 0.3:
             prompt = prompt[: rng.randint(0, len(prompt))] + [rng.randrange(1000)] * 9
         prompt = prompt[:60]
@@ -180,10 +189,13 @@ class Scenario:
         if option in ("skip_save", "skip_load", "max_offload_tokens", "retain_s"):
             options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}
         is_multi = engine.config.kv_transfer_config.kv_connector == "MultiConnector"
-        if is_multi and not option and rng.random() < 0.5:
+        # Its stale hash would cover the cut token, where the drafter has read a sampled one.
+        may_cut = is_multi and not (self.save_decode and engine.lookahead)
+        if may_cut and not option and rng.random() < 0.5:
             prompt = [*prompt[: len(prompt) // 8 * 8], 7]  # cut to a chunk's edge
             options = {"params": {"cut": 1}}
         options["lora_request"] = None if option == "resumable" else self._changes.adapter()
+        options |= {"priority": rng.randrange(3), "arrival_time": self.host.now}
         request = engine.add(name, prompt, new_tokens, **options)
         self.seen["shortened prompts"] += (is_cut := request.num_prompt_tokens < len(prompt))
         role = engine.config.kv_transfer_config.kv_role
@@ -195,9 +207,19 @@ class Scenario:
             limit = min(limit, value) if option == "max_offload_tokens" else limit
             self._storing[name] = engine, request, engine.kv_of(request), limit
 
-    def _fault(self):
-        fault = self.rng.choice(_FAULTS)
-        engine = self.rng.choice(self.engines)
+    def _interrupt_long_hits(self):
+        """A fault at a random time would seldom meet one."""
+        for engine in self.engines if self.is_cramped else ():
+            is_loading = any(
+                request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+                for request in engine.scheduler.requests.values()
+            )
+            is_full = 2 * engine.pool.get_num_free_blocks() < engine.pool.num_gpu_blocks
+            if is_loading and is_full and self.rng.random() < 0.5:
+                self._fault(self.rng.choice(["preempt", "sleep"]), engine)
+                self.seen["resets during a hit in most of the pool"] += 1
+
+    def _fault(self, fault, engine):
         if fault == "abort":
             self._abort(engine.scheduler)
         elif fault == "preempt":

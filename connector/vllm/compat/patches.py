@@ -7,7 +7,6 @@ Those that follow the weights are in weights/wraps.py. docs/contributing/vllm-re
 
 import contextlib
 import secrets
-from collections.abc import Iterator
 from typing import Any
 
 import vllm
@@ -122,10 +121,7 @@ def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options:
     preempts = arguments[0] if arguments else options.get("reset_running_requests")
     if preempts or not scheduler.running:  # else the reset fails, whatever kvshm does
         _end_jobs(core, connectors)
-    with contextlib.ExitStack() as stack:
-        if is_ours(scheduler.connector):  # another member may need the frees deferred
-            answering()(stack.enter_context)(_freeing_at_once(scheduler))
-        is_emptied = original(core, *arguments, **options)
+    is_emptied = original(core, *arguments, **options)
     if is_emptied:
         for connector in connectors:
             connector.on_prefix_cache_emptied()
@@ -137,23 +133,6 @@ def _end_jobs(core: Any, connectors: list[Any]) -> None:
     by_rank = core.model_executor.collective_rpc(settle_jobs)
     for connector, reports in zip(connectors, zip(*by_rank, strict=True), strict=True):
         connector.free_blocks_for_reset(reports)
-
-
-@contextlib.contextmanager
-def _freeing_at_once(scheduler: Any) -> Iterator[None]:
-    """Free the blocks that vLLM keeps, for a connector's sake, while a step is in flight.
-
-    An idle in-process engine never collects that step. kvshm's loads need no such care, since they
-    queue behind it.
-    """
-    while scheduler.deferred_frees:
-        _, blocks = scheduler.deferred_frees.popleft()
-        scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))
-    defers, scheduler.defer_block_free = scheduler.defer_block_free, False
-    try:
-        yield
-    finally:
-        scheduler.defer_block_free = defers
 
 
 # A worker

@@ -180,6 +180,28 @@ def may_wait(request: Any) -> bool:
     return hasattr(request, "num_stale_output_tokens") or not request.num_in_flight_tokens
 
 
+def free_seats(scheduler: Any) -> int:
+    """How many more requests vLLM would run at once. A stream keeps its seat while it waits."""
+    seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)  # 0.31
+    return int(seats - len(scheduler.running) - scheduler.num_waiting_for_streaming_input)
+
+
+def loads_ahead(scheduler: Any) -> bool:
+    """Whether the user has set a limit of loads, up to which vLLM starts them with no seat free."""
+    return bool(getattr(scheduler.scheduler_config, "max_num_inflight_kv_loads", None))  # 0.34
+
+
+def blocks_to_finish_prompts(scheduler: Any) -> int:
+    """What the requests that are loading, or are in mid-prompt, have yet to allocate."""
+    return int(scheduler._inflight_prefill_reserved_blocks())
+
+
+def next_to_preempt(scheduler: Any) -> Any:
+    if scheduler.policy.name == "PRIORITY":
+        return max(scheduler.running, key=lambda each: (each.priority, each.arrival_time))
+    return scheduler.running[-1]
+
+
 def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
     """By request: the group, the block and the position of each recurrent state of a step."""
     state = getattr(output, "kv_connector_block_state", None)  # 0.29

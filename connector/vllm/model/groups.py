@@ -137,6 +137,13 @@ class Model:
             for group in self.groups
         )
 
+    def new_blocks(self, start_token: int, end_token: int) -> int:
+        """How many blocks a request allocates as it grows from one length to another."""
+        sizes = (group.block_tokens for group in self.groups)
+        return sum(
+            len(range(math.ceil(start_token / size) * size, end_token, size)) for size in sizes
+        )
+
 
 def _check_needs_no_load(group: Any, manager: Any) -> None:
     """A group that kvshm cannot load must be one that vLLM fills itself after a hit.

@@ -1,7 +1,9 @@
 """`lazy_offload`: store a prefix just before vLLM would evict it, and hold none of it until then.
 
 vLLM takes blocks from the head of its queue of free ones, and a prompt's tail comes first there.
-Each step looks a little way into that queue, and stores the prompts whose tails it finds.
+Each step looks a little way into that queue, and stores the prompts whose tails it finds. That is
+too late where the queue is short, or one allocation is large. So an allocation that would evict a
+chunk that has yet to be stored starts that store, and waits for it.
 """
 
 import functools
@@ -14,7 +16,7 @@ from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.request import Phase, RequestKeys, RequestState
 
-_LOAD_WAIT_S = 0.2  # that a hit waits for the stores of what its blocks would evict
+_PATIENCE_S = 0.2  # for which allocations wait while no store ends
 _STEPS_AHEAD = 2  # a store takes a step or two, and the next ones allocate meanwhile
 _MOST_OF_POOL = 1 / 8  # what is within the depth is in both pools at once
 
@@ -51,14 +53,17 @@ class _Tail(NamedTuple):
 
 
 class LazyStores(Feature):
-    """Remembers the prompts of finished requests, and stores each as its eviction draws near."""
+    """Remembers the prompts that requests leave behind, and stores each as its eviction nears."""
+
+    watches_growth = True
 
     def __init__(self, side: CachingScheduler, keeps_requests: bool) -> None:
         self._model, self._manager, self._pool = side.model, side.manager, side.manager.block_pool
         self._namespaces, self._stores, self._jobs = side.namespaces, side.stores, side.jobs
         self._clock, self._keeps_requests = side.clock, keeps_requests
         self._tails: dict[int, _Tail] = {}  # by block id, so no more than the pool has
-        self._first_hit_at: dict[str, float] = {}  # by request id
+        self._states = side.states
+        self._delays_since: float | None = None
         self._held_blocks = 0  # that will return to the head of the queue
         self._largest_step_blocks = 0
 
@@ -67,7 +72,6 @@ class LazyStores(Feature):
 
     def on_request_finished(self, state: RequestState) -> None:
         request = state.request
-        self._first_hit_at.pop(request.request_id, None)
         if not self.defers_stores(state) or state.phase is not Phase.COMPUTING:
             return
         keys = self._stores.keys_to_store(state)
@@ -82,13 +86,18 @@ class LazyStores(Feature):
             if block_hash := self._pool.blocks[block_id].block_hash:
                 self._tails[block_id] = _Tail(block_hash, prompt, count)
 
-    def delays_load(self, state: RequestState, tokens: int) -> bool:
-        """A load waits a little, if its blocks would evict something that has yet to be stored."""
-        now, blocks = self._clock(), self._model.hit_blocks(tokens)
-        first_hit_at = self._first_hit_at.setdefault(state.request.request_id, now)
+    on_preemption = on_request_finished
+
+    def delays_allocation(self, state: RequestState, tokens: int) -> bool:
+        start = state.request.num_computed_tokens or state.local_tokens
+        blocks = self._model.new_blocks(start, tokens)
+        if not blocks or not self._first_due(blocks):
+            return False
         self._store_within(blocks + self._depth_blocks)
-        would_evict = bool(self._held_blocks and self._first_due(blocks))
-        return would_evict and now <= first_hit_at + _LOAD_WAIT_S
+        if not (self._held_blocks and self._first_due(blocks)):
+            return False
+        self._delays_since = self._delays_since or self._clock()
+        return self._clock() <= self._delays_since + _PATIENCE_S
 
     def on_step(self, output: Any) -> None:
         step_blocks = self._model.hit_blocks(output.total_num_scheduled_tokens)
@@ -142,8 +151,19 @@ class LazyStores(Feature):
     def _end(self, run: list[Any], prompt: _Prompt, chunks: int) -> None:
         if prompt.request:
             self._stores.tell_features(prompt.request, prompt.keys, chunks)
-        self._held_blocks -= len(run)
+        self._renew_lookups(prompt, chunks)
+        self._held_blocks, self._delays_since = self._held_blocks - len(run), None
         queue, free = self._pool.free_block_queue, [block for block in run if not block.ref_cnt]
         for block in free:
             queue.remove(block)
         queue.prepend_n(free)
+
+    def _renew_lookups(self, prompt: _Prompt, chunks: int) -> None:
+        """Have waiting requests ask again, if this store has made their hit longer."""
+        step = prompt.keys.blocks.chunk_tokens // self._model.hash_tokens
+        for state in self._states.values():
+            keys = state.keys
+            if keys and keys.lookup and (found := keys.lookup.answered_chunks) < chunks:
+                next_hash = slice((found + 1) * step - 1, (found + 1) * step)
+                if state.request.block_hashes[next_hash] == prompt.block_hashes[next_hash]:
+                    keys.lookup = None

@@ -19,6 +19,7 @@ from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.admission import Admission
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
 from kvshm.connector.vllm.scheduler.feature import Feature
+from kvshm.connector.vllm.scheduler.leaders import Leaders
 from kvshm.connector.vllm.scheduler.loads import Loads
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
@@ -63,6 +64,8 @@ class CachingScheduler(UncachedScheduler):
         self._recorder, self._notice = Recorder(), untested.notice()
         self._eligibility = Eligibility(config)
         self._admission = Admission(model, pool, self.jobs, self.parked)
+        self._leaders = Leaders(model, manager.enable_caching)
+        self._is_delaying = False  # whether a feature refused the latest allocation
         self._stale_media = StaleMedia()
         self._loaded_adapters: list[Adapter] = []  # that the next step passes on to all ranks
         stamps = BlockStamps(pool)
@@ -78,7 +81,7 @@ class CachingScheduler(UncachedScheduler):
             self.namespaces,
             self._admission,
             self.jobs,
-            self.features,
+            self._leaders,
             self.clock,
         )
         self.stores = Stores(manager, self.namespaces, self._eligibility, self.jobs, self.features)
@@ -95,6 +98,7 @@ class CachingScheduler(UncachedScheduler):
 
     def bind_scheduler(self, scheduler: Any) -> None:
         super().bind_scheduler(scheduler)
+        self._admission.scheduler = scheduler
         if not scheduler.recompute_kv_load_failures:
             scheduler.recompute_kv_load_failures = True
             log.warning(
@@ -142,12 +146,21 @@ class CachingScheduler(UncachedScheduler):
                 feature.before_allocation(state)
         return tokens
 
+    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+        state = self.states[request.request_id]
+        blocks = 0 if request.num_computed_tokens else self._admission.reserved_blocks(state)
+        if blocks is None:
+            return None
+        self._is_delaying = any(each.delays_allocation(state, tokens) for each in self.features)
+        return None if self._is_delaying else blocks
+
     def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
         state = self.states[request.request_id]
         if external_tokens:
             self._loads.plan(state, blocks.blocks, external_tokens)
         super().update_state_after_alloc(request, blocks, external_tokens)
         state.phase = Phase.LOADING if external_tokens else Phase.COMPUTING
+        state.leaders.clear()
         if (token := self._stale_media.first_token(request)) is not None:
             state.distrust_from(token)
         self._stamping.note_admitted(state)
@@ -173,6 +186,7 @@ class CachingScheduler(UncachedScheduler):
             for job in self.jobs.unsent_stores:
                 self.lookups.tell(Announce(job.store))
         self._admission.end_step()
+        self._leaders.end_step()
         self.lookups.end_step()
         self._placement.end_step()
         self.prefill_speed.step_scheduled(output.num_scheduled_tokens.values())
@@ -202,6 +216,15 @@ class CachingScheduler(UncachedScheduler):
     def has_pending_push_work(self) -> bool:
         has_jobs = super().has_pending_push_work()
         return has_jobs or any(feature.needs_a_step for feature in self.features)
+
+    def has_pending_block_frees(self) -> bool:
+        if self._is_delaying or super().has_pending_block_frees():
+            return True
+        if self._scheduler.running:
+            state = self.states[probes.next_to_preempt(self._scheduler).request_id]
+            for feature in self.features:
+                feature.on_preemption(state)
+        return False
 
     # Resets and new weights
 
@@ -255,7 +278,7 @@ class CachingScheduler(UncachedScheduler):
 
     def _report_state(self) -> None:
         own = self.namespaces
-        reason = own.reason or self._eligibility.limit or self._admission.limit or self._notice
+        reason = own.reason or self._eligibility.limit or self._notice
         state, ranks = own.state, self._placement.own_ranks
         if self._placement.why_away:
             state, reason = "uncached", self._placement.why_away

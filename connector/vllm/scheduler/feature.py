@@ -9,6 +9,7 @@ class Feature:
     """A feature overrides the events that it cares for."""
 
     needs_a_step = False  # whether an idle engine should go on stepping for its sake
+    watches_growth = False  # whether `delays_allocation` is also asked about running requests
 
     def on_new_request(self, state: RequestState) -> None:
         """A request has arrived, and its lookup has not gone out yet."""
@@ -18,6 +19,9 @@ class Feature:
 
     def on_request_finished(self, state: RequestState) -> None:
         """A request has ended or was aborted, and vLLM is about to free its blocks."""
+
+    def on_preemption(self, state: RequestState) -> None:
+        """vLLM has run out of blocks, and is about to take this request's."""
 
     def on_chunks_offered(self, request: Any, keys: RequestKeys, chunks: int) -> None:
         """The server may now have so many chunks of a request, as a lookup or a store has ended."""
@@ -32,8 +36,8 @@ class Feature:
         """Whether this feature stores a request's chunks itself, at a time of its choosing."""
         return False
 
-    def delays_load(self, state: RequestState, tokens: int) -> bool:
-        """Whether a hit of so many tokens should wait a step before it takes blocks."""
+    def delays_allocation(self, state: RequestState, tokens: int) -> bool:
+        """Whether a request should wait a step before it has blocks for so many tokens."""
         return False
 
     def take_events(self) -> list[Any]:

@@ -4,12 +4,12 @@ The lookup goes out when the request arrives. When vLLM asks about the request, 
 an offer of tokens. If vLLM takes the offer, it allocates blocks, and a job loads into them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm.scheduler.admission import Admission
-from kvshm.connector.vllm.scheduler.feature import Feature
+from kvshm.connector.vllm.scheduler.leaders import Leaders
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.scheduler.request import PendingLookup, Phase, RequestKeys, RequestState
@@ -26,11 +26,11 @@ class Loads:
         namespaces: Namespaces,
         admission: Admission,
         jobs: PendingJobs,
-        features: Sequence[Feature],
+        leaders: Leaders,
         clock: Callable[[], float],
     ) -> None:
         self._role, self._lookups, self._namespaces = role, lookups, namespaces
-        self._admission, self._jobs, self._features, self._clock = admission, jobs, features, clock
+        self._admission, self._jobs, self._leaders, self._clock = admission, jobs, leaders, clock
 
     def look_up(self, state: RequestState) -> None:
         if state.may_load and (keys := self._namespaces.keys_of(state)):
@@ -49,11 +49,12 @@ class Loads:
         if chunks is None:
             return None
         tokens = chunks * keys.blocks.chunk_tokens - state.local_tokens
-        granted = self._admission.grant(tokens) if tokens > 0 else 0
-        if not granted:
-            return granted
-        if any(feature.delays_load(state, tokens) for feature in self._features):
-            return None
+        if tokens <= 0 or self._leaders.has_longest_own_hit(state):
+            return 0
+        if followed := self._leaders.follow(state):
+            return None if self._admission.sets_aside(state.request, *followed) else 0
+        if not self._admission.may_load(tokens):
+            return 0
         state.phase, state.offered_tokens = Phase.OFFERED, tokens
         return tokens
 
@@ -66,6 +67,7 @@ class Loads:
         keys.stored_chunks = keys.computed_chunks = chunks
         if planned := keys.blocks.destinations(request, tables, state.local_tokens, chunks):
             self._jobs.add_load(request.request_id, *planned, tokens, keys.adapter)
+            self._leaders.add(state, keys, tokens)
 
     def _lookup_for(self, request: Any, keys: RequestKeys) -> PendingLookup:
         """The lookup for the request as it is now: another connector may have cut its prompt."""

@@ -12,48 +12,53 @@ class ParkedRequests:
 
     def __init__(self) -> None:
         self.loads: dict[str, Any] = {}  # by id: vLLM's requests, from their allocation on
+        self.loading: set[str] = set()  # those of `loads` that still wait for some rank's report
         self.streams: dict[str, Any] = {}
         self._loaded: set[str] = set()  # those of `loads` that every rank has reported
         self._ready_this_step: tuple[bool, bool] | None = None
 
     def park(self, request: Any) -> None:
         self.loads[request.request_id] = request
+        self.loading.add(request.request_id)
 
     def unpark(self, request_id: str) -> None:
         self.loads.pop(request_id, None)
+        self.loading.discard(request_id)
         self._loaded.discard(request_id)
 
     def note_loaded(self, request_id: str) -> None:
         if request := self.loads.get(request_id):
+            self.loading.discard(request_id)
             self._loaded.add(request_id)
             if request.is_finished():
                 self.unpark(request_id)
 
     def note_finished(self, request_id: str) -> None:
         self.streams.pop(request_id, None)
+        self.loading.discard(request_id)
         if request_id in self._loaded:  # one that is still loading keeps its blocks for now
             self.unpark(request_id)
 
     def end_step(self) -> None:
         self._ready_this_step = None
 
-    def must_give_way(self, request_id: str, is_engine_idle: bool) -> bool:
+    def must_give_way(self, is_engine_idle: bool) -> bool:
         """Whether a waiting request must let a parked one go first.
 
         vLLM stops at the first request that gets no blocks, even if one behind it has them. With
         nothing running, that would be for good.
         """
-        if request_id in self.streams:
-            return bool(self.loads)
         if not is_engine_idle or not (self.loads or self.streams):
             return False
         if self._ready_this_step is None:  # vLLM may ask about every waiting request
-            self._ready_this_step = self._has_ready_stream(), self._has_ready_load()
+            self._ready_this_step = self._has_ready_stream(), bool(self.ready_loads())
         has_ready_stream, has_ready_load = self._ready_this_step
         return has_ready_stream or (has_ready_load and bool(self.loads))
 
-    def _has_ready_load(self) -> bool:
-        return any(self.loads[request_id].num_computed_tokens for request_id in self._loaded)
+    def ready_loads(self) -> list[Any]:
+        """The requests that have their KV, and wait only for a seat or for further blocks."""
+        loaded = (self.loads[request_id] for request_id in self._loaded)
+        return [request for request in loaded if request.num_computed_tokens]
 
     def _has_ready_stream(self) -> bool:
         streams = self.streams.values()

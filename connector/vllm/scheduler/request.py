@@ -115,6 +115,7 @@ class RequestState:
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
     keys: RequestKeys | None = None
+    leaders: dict[int, Any] = field(default_factory=dict)  # that it waited for, by `local_tokens`
 
     def begin(self, stamp: Stamp, local_tokens: int) -> None:
         """The request has no KV, and vLLM would start it from so many tokens of its own cache."""

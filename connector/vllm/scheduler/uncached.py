@@ -77,8 +77,12 @@ class UncachedScheduler:
         """The tokens that can be loaded after vLLM's own hit, or None to be asked again."""
         self.parked.unpark(request.request_id)  # vLLM asks only about a request that has no KV
         is_idle = self._scheduler is not None and not self._scheduler.running
-        if self.parked.must_give_way(request.request_id, is_idle) and probes.may_wait(request):
+        if self.parked.must_give_way(is_idle) and probes.may_wait(request):
             return None
+        return 0
+
+    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+        """How many blocks an allocation up to `tokens` must leave free, or None to refuse it."""
         return 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
@@ -98,6 +102,9 @@ class UncachedScheduler:
     def build_connector_meta(self, output: Any) -> Jobs:
         """vLLM has scheduled a step. Return the jobs that go with it."""
         self.parked.end_step()
+        if self.parked.streams and not self._scheduler.running:
+            # A stream and a loaded hit could each wait for the other's blocks for ever.
+            self._restart(self.parked.ready_loads())
         return self.jobs.take_unsent()
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -137,11 +144,8 @@ class UncachedScheduler:
 
     def free_blocks_for_reset(self, reports: Sequence[Settled]) -> None:
         """Free every block that kvshm would keep from a reset, given each rank's word."""
-        requests = list(self.parked.loads.values())
-        for request in requests:
-            probes.restart(self._scheduler, request)
+        self._restart(list(self.parked.loads.values()))
         self.jobs.drop_all_but({number for report in reports for number in report.late})
-        self._on_loads_lost(requests)
 
     def on_prefix_cache_emptied(self) -> None:
         """vLLM has reset its own cache."""
@@ -152,6 +156,11 @@ class UncachedScheduler:
             manager = self._scheduler.kv_cache_manager
             tables = manager.get_block_ids(request.request_id)
             manager.block_pool.evict_blocks({block_id for table in tables for block_id in table})
+        self._restart(requests)
+
+    def _restart(self, requests: list[Any]) -> None:
+        """Take the blocks from these parked requests."""
+        for request in requests:
             probes.restart(self._scheduler, request)
         self._on_loads_lost(requests)
 

@@ -40,6 +40,8 @@ class Costs:
 class PlainEngine(Engine):
     """Its scheduler has no connector, and its ranks have no KV to check."""
 
+    weights = 0
+
     def _add_worker(self, rank, cache_config, layers):
         idle = members.Shortener(configs.make_config(), KVConnectorRole.WORKER, cache_config)
         self.workers.append(idle)

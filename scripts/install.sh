@@ -5,6 +5,7 @@
 #   install.sh vllm-gpu DIR    a new environment with vLLM's own release and kvshm
 #   install.sh extras DIR      other releases of vLLM and cuda-python, under DIR/extras, for tests
 #   install.sh releases DIR    every other release of vLLM, and NIXL, likewise, for the long tests
+#   install.sh release DIR X   vLLM X, likewise, for scripts/new_vllm.py
 #   install.sh tools DIR       SeaweedFS, Valkey, Kubernetes, promtool and atheris, likewise
 #   install.sh lowest DIR      the lowest release of each dependency, likewise
 #   install.sh plots DIR       matplotlib, likewise, for the benchmarks
@@ -92,6 +93,10 @@ releases)
   done
   beside torch-2.11 torch==2.11.0
   beside nixl --no-deps nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
+  ;;
+release)
+  step "Installing vLLM $3"
+  add_release "$3"
   ;;
 tools)
   command -v micromamba >/dev/null ||

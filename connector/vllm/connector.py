@@ -17,7 +17,7 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvshm.connector.vllm.compat import allocation, patches, probes, releases
+from kvshm.connector.vllm.compat import allocation, manifest, patches, probes, releases
 from kvshm.connector.vllm.guard import BadSetting, answering, explain, guarded
 from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.layout import preferred_layout
@@ -46,11 +46,15 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     _cache_hit_source = probes.HOST_SOURCE
 
     def __init__(
-        self, vllm_config: Any, role: Any, kv_cache_config: Any, runtime: Runtime | None = None
+        self,
+        vllm_config: manifest.Config,
+        role: Any,
+        kv_cache_config: manifest.KVCacheConfig,
+        runtime: Runtime | None = None,
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
-        self._settings = _parse_settings(vllm_config.kv_transfer_config)
+        self._settings = Settings.parse(None)  # until `_start`, which is guarded, has read them
         self._runtime = runtime or Runtime()
         self._is_scheduler = role == KVConnectorRole.SCHEDULER
         self._has_given_up = False
@@ -81,10 +85,12 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         if self._has_given_up:
             return
         config = self._vllm_config
+        self._settings = _parse_settings(config.kv_transfer_config)
         if self._is_scheduler:
             _log_settings(config, self._settings)
         releases.check_version(vllm.__version__)
         self._settings.check_nodes(config)
+        manifest.check()
         untested.check_transport(self._settings.transport)
         if self._is_scheduler:
             patches.wrap_scheduler()
@@ -137,35 +143,35 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
 
     @classmethod
     @answering(lambda: probes.kv_cache_access(exports=False))
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+    def kv_cache_access(cls, kv_transfer_config: manifest.KVTransferConfig) -> Any:
         transport = _parse_settings(kv_transfer_config).transport
         may_export = transport == "auto" or _exports_memory(transport)
         return probes.kv_cache_access(exports=may_export and _is_supported())
 
     @classmethod
-    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: manifest.KVTransferConfig) -> bool:
         return True
 
     @classmethod
-    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+    def supports_checkpoint(cls, vllm_config: manifest.Config) -> bool:
         return True
 
     @classmethod
     @answering(lambda: True)
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+    def supports_sleep_mode(cls, kv_transfer_config: manifest.KVTransferConfig) -> bool:
         # Sleep needs a kind of GPU memory that cannot be exported.
         return not _exports_memory(_parse_settings(kv_transfer_config).transport)
 
     @classmethod
     @answering()
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+    def get_required_kvcache_layout(cls, vllm_config: manifest.Config) -> str | None:
         may_ask = _is_supported() and not untested.is_limited()  # vLLM may stop on a wrong wish
         return preferred_layout(vllm_config) if may_ask else None
 
     # The scheduler
 
     @guarded()
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: manifest.KVCacheManager) -> None:
         if self._has_given_up or self.scheduler_side.is_caching:
             return
         from kvshm.connector.vllm import optional
@@ -180,34 +186,36 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         allocation.wrap(kv_cache_manager, self.reserved_blocks, watches_growth)
 
     @guarded()
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: manifest.Request) -> None:
         self.scheduler_side.on_new_request(request)
 
     @guarded(bool)
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: manifest.Request) -> bool:
         return self.scheduler_side.may_load_async(request)
 
     @guarded(lambda: (0, False))
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: manifest.Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self.scheduler_side.get_num_new_matched_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)  # every load is asynchronous
 
     @guarded()
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: manifest.Request, blocks: manifest.KVCacheBlocks, num_external_tokens: int
+    ) -> None:
         self.scheduler_side.update_state_after_alloc(request, blocks, num_external_tokens)
 
     @guarded(Jobs)
-    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+    def build_connector_meta(self, scheduler_output: manifest.SchedulerOutput) -> Jobs:
         return self.scheduler_side.build_connector_meta(scheduler_output)
 
     @guarded()
-    def update_connector_output(self, connector_output: Any) -> None:
+    def update_connector_output(self, connector_output: manifest.ConnectorOutput) -> None:
         self.scheduler_side.update_connector_output(connector_output)
 
     @guarded(lambda: (False, None))
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(self, request: manifest.Request, block_ids: Any) -> tuple[bool, None]:
         self.scheduler_side.request_finished(request)
         return False, None  # vLLM may free the blocks, since jobs take references of their own
 
@@ -278,7 +286,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
     # What vLLM has no hook for. The wraps in compat/ and weights/wraps.py call these.
 
     @guarded()
-    def bind_scheduler(self, scheduler: Any) -> None:
+    def bind_scheduler(self, scheduler: manifest.Scheduler) -> None:
         if scheduler.connector is self:
             # Beside a connector, vLLM frees no block until the steps in flight have ended, lest a
             # load race them. That costs steps and preemptions, and kvshm's loads queue behind them.
@@ -286,7 +294,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         self.scheduler_side.bind_scheduler(scheduler)
 
     @guarded(int)
-    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+    def reserved_blocks(self, request: manifest.Request, tokens: int) -> int | None:
         return self.scheduler_side.reserved_blocks(request, tokens)
 
     @guarded(Settled)
@@ -326,11 +334,11 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         self.worker_side.look_again(worker)
 
     @guarded()
-    def before_adapter_loads(self, lora_request: Any) -> None:
+    def before_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         self.worker_side.before_adapter_loads(lora_request)
 
     @guarded()
-    def after_adapter_loads(self, lora_request: Any) -> None:
+    def after_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         self.worker_side.after_adapter_loads(lora_request)
 
     # Statistics
@@ -378,7 +386,7 @@ def _exports_memory(transport: str) -> bool:
     return transport in ROUTES and ROUTES[transport].copying_side is CopyingSide.SERVER
 
 
-def _parse_settings(kv_transfer_config: Any) -> Settings:
+def _parse_settings(kv_transfer_config: manifest.KVTransferConfig) -> Settings:
     try:
         settings = Settings.parse(kv_transfer_config.kv_connector_extra_config)
     except Error as error:
@@ -388,7 +396,7 @@ def _parse_settings(kv_transfer_config: Any) -> Settings:
     return settings
 
 
-def _log_settings(config: Any, settings: Settings) -> None:
+def _log_settings(config: manifest.Config, settings: Settings) -> None:
     if config.kv_transfer_config.kv_connector == LMCACHE_NAME:
         log.info("kvshm: answering to the name %s in place of LMCache", LMCACHE_NAME)
     if config.cache_config.kv_offloading_size is not None:

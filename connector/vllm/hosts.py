@@ -13,10 +13,11 @@ import math
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.messages import Namespace, Retrieve, Store
 
@@ -50,7 +51,7 @@ class Host:
         return Namespace(namespace.identity, namespace.chunk_tokens, groups, self.ranks)
 
 
-def may_span_hosts(config: Any) -> bool:
+def may_span_hosts(config: manifest.Config) -> bool:
     """False where vLLM starts all of an engine's ranks beside its scheduler."""
     parallel = config.parallel_config
     if parallel.distributed_executor_backend in ("mp", "uni"):
@@ -58,7 +59,7 @@ def may_span_hosts(config: Any) -> bool:
     return bool(parallel.world_size > 1)
 
 
-def launched_node(config: Any) -> tuple[int, int]:
+def launched_node(config: manifest.Config) -> tuple[int, int]:
     """`--node-rank` and `--nnodes` as the user gave them, which compat/patches.py has kept."""
     kept = getattr(config.kv_transfer_config, "kvshm_node", None)
     return kept or (config.parallel_config.node_rank, config.parallel_config.nnodes)

@@ -24,6 +24,7 @@ RELEASE = vllm.__version_tuple__[1]  # 32 for 0.32
 
 class Release26:
     loses_preempted_steps = True  # it repeats or drops the output of steps that a reset preempts
+    cuts_hashes = False  # whether a connector that shortens a prompt drops its stale hashes
 
     # Configuration
 
@@ -175,6 +176,8 @@ class Release33(Release32):
 
 
 class Release34(Release33):
+    cuts_hashes = True
+
     def resolve_lookahead(self, config):
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 

@@ -203,7 +203,8 @@ class Scenario:
             self._may_load.add(name)
         if role != "kv_consumer" and option not in ("skip_save", "resumable"):
             limit = request.num_prompt_tokens - engine.lookahead
-            limit = MAX_TOKENS if self.save_decode and not is_cut else max(0, limit)
+            has_stale_hashes = is_cut and not configs.adapter.cuts_hashes
+            limit = MAX_TOKENS if self.save_decode and not has_stale_hashes else max(0, limit)
             limit = min(limit, value) if option == "max_offload_tokens" else limit
             self._storing[name] = engine, request, engine.kv_of(request), limit
 

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600)]
 
 _HERE = Path(__file__).parent
 _FILES = sorted(_HERE.glob("check_*.py"))
-_SEEDS = 10_000 // len(releases.RELEASES)
+_SEEDS = 1000  # for each release, in a long run
 
 
 def _run(release, first_seed, seeds, *marks):

@@ -7,6 +7,8 @@ allocation that fails makes vLLM stop at a request, with its queue in order.
 from collections.abc import Callable
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
+
 _OTHER_TOKENS = "num_new_computed_tokens", "num_external_computed_tokens", "num_lookahead_tokens"
 
 
@@ -20,7 +22,9 @@ def wrap(
     """
     allocate = manager.allocate_slots
 
-    def allocate_slots(request: Any, new_tokens: int, *arguments: Any, **options: Any) -> Any:
+    def allocate_slots(
+        request: manifest.Request, new_tokens: int, *arguments: Any, **options: Any
+    ) -> Any:
         if as_requests_grow or not request.num_computed_tokens:
             tokens = request.num_computed_tokens + new_tokens
             tokens += sum(options.get(name, 0) for name in _OTHER_TOKENS)

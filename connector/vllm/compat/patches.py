@@ -12,7 +12,7 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvshm.connector.vllm.compat import releases
+from kvshm.connector.vllm.compat import manifest, releases
 from kvshm.connector.vllm.compat.wrapping import (
     find,
     is_ours,
@@ -57,10 +57,10 @@ def _mark_node(original: Any, *arguments: Any, **options: Any) -> Any:
 
 
 @answering()
-def _keep_node(config: Any) -> None:
+def _keep_node(config: manifest.Config) -> None:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     if our_configs(transfer):
-        transfer.kvshm_node = parallel.node_rank, parallel.nnodes
+        transfer.kvshm_node = parallel.node_rank, parallel.nnodes  # type: ignore[attr-defined]
 
 
 def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -71,7 +71,7 @@ def _mark_members(original: Any, *arguments: Any, **options: Any) -> Any:
 
 
 @answering()
-def _mark_ours(members: Any, vllm_config: Any) -> None:
+def _mark_ours(members: Any, vllm_config: manifest.Config) -> None:
     node = getattr(vllm_config.kv_transfer_config, "kvshm_node", None)
     for connector_class, config in members:
         if is_ours(connector_class):
@@ -79,7 +79,9 @@ def _mark_ours(members: Any, vllm_config: Any) -> None:
             config.kv_transfer_config.kvshm_node = node
 
 
-def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: Any) -> Any:
+def _mark_media_ids(
+    original: Any, renderer: manifest.Renderer, *arguments: Any, **options: Any
+) -> Any:
     """Make a client's id for an image differ in each process.
 
     vLLM may hash such an id into what looks like a digest of the content, and another client of
@@ -90,7 +92,7 @@ def _mark_media_ids(original: Any, renderer: Any, *arguments: Any, **options: An
 
 
 @answering()
-def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
+def _marked(ids: Any, renderer: manifest.Renderer) -> dict[str, list[str | None]] | None:
     if not our_configs(renderer.config.kv_transfer_config):
         return None
     if renderer.config.ec_transfer_config:  # remote encoders must see the same ids
@@ -104,7 +106,9 @@ def _marked(ids: Any, renderer: Any) -> dict[str, list[str | None]] | None:
 # The scheduler
 
 
-def _bind_scheduler(original: Any, scheduler: Any, *arguments: Any, **options: Any) -> Any:
+def _bind_scheduler(
+    original: Any, scheduler: manifest.Scheduler, *arguments: Any, **options: Any
+) -> Any:
     """Show the connector vLLM's scheduler, which no hook passes, before any request comes."""
     for connector in ours_in(scheduler.connector):
         connector.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
@@ -112,7 +116,9 @@ def _bind_scheduler(original: Any, scheduler: Any, *arguments: Any, **options: A
     return original(scheduler, *arguments, **options)
 
 
-def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options: Any) -> Any:
+def _free_blocks_for_reset(
+    original: Any, core: manifest.EngineCore, *arguments: Any, **options: Any
+) -> Any:
     """End kvshm's jobs before a reset, since vLLM resets only a pool whose blocks are all free."""
     scheduler = core.scheduler
     connectors = ours_in(getattr(scheduler, "connector", None))
@@ -129,7 +135,7 @@ def _free_blocks_for_reset(original: Any, core: Any, *arguments: Any, **options:
 
 
 @answering()
-def _end_jobs(core: Any, connectors: list[Any]) -> None:
+def _end_jobs(core: manifest.EngineCore, connectors: list[Any]) -> None:
     by_rank = core.model_executor.collective_rpc(settle_jobs)
     for connector, reports in zip(connectors, zip(*by_rank, strict=True), strict=True):
         connector.free_blocks_for_reset(reports)

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.shm_layout.errors import Error
 
 
@@ -44,12 +45,12 @@ def has_fixed_hash_seed() -> bool:
     return hasattr(kv_cache_utils, "DEFAULT_NONE_HASH_SEED")  # 0.29
 
 
-def has_other_members(config: Any) -> bool:
+def has_other_members(config: manifest.Config) -> bool:
     """Whether kvshm is one of several connectors in a MultiConnector."""
     return getattr(config.kv_transfer_config, "kvshm_is_member", False)
 
 
-def needs_routes_of_a_hit(config: Any) -> bool:
+def needs_routes_of_a_hit(config: manifest.Config) -> bool:
     """Whether vLLM returns routed experts, and raises on a hit whose routes it has not kept."""
     if not getattr(getattr(config, "aux_output_config", None), "enabled", False):  # 0.31
         return False
@@ -58,18 +59,18 @@ def needs_routes_of_a_hit(config: Any) -> bool:
     return not hasattr(AuxOutputSchedulerConnector, "cap_external_hit")  # 0.33
 
 
-def hashed_lookahead(config: Any) -> int:
+def hashed_lookahead(config: manifest.Config) -> int:
     """How many later tokens a block's hash covers. On 0.33 that is 0 beside any connector."""
     return getattr(config, "num_hash_lookahead_tokens", 0)
 
 
-def drafter_reads_ahead(config: Any) -> bool | None:
+def drafter_reads_ahead(config: manifest.Config) -> bool | None:
     """Whether the drafter declares that its KV depends on later tokens. None if it cannot say."""
     speculator = getattr(config.speculative_config, "speculator_config", None)  # 0.34
     return getattr(speculator, "draft_kv_depends_on_lookahead", None)  # 0.35
 
 
-def longest_drafted(config: Any) -> int | None:
+def longest_drafted(config: manifest.Config) -> int | None:
     """The length above which the V1 runner, gone in 0.34, skips the drafter for a whole step."""
     if getattr(config, "use_v2_model_runner", True) or not _has("vllm.v1.worker.gpu_model_runner"):
         return None
@@ -91,14 +92,14 @@ def layer_specs(group: Any) -> dict[str, Any]:
     return {name: by_layer[name] for name in group.layer_names if name in by_layer}
 
 
-def longest_request_blocks(config: Any, group: Any) -> int:
+def longest_request_blocks(config: manifest.Config, group: Any) -> int:
     if hasattr(group, "max_allocated_blocks_per_request"):  # 0.35
         return int(group.max_allocated_blocks_per_request(config))
     spec = group.kv_cache_spec
     return int(-(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes))
 
 
-def restored_groups(kv_cache_config: Any) -> tuple[int, ...]:
+def restored_groups(kv_cache_config: manifest.KVCacheConfig) -> tuple[int, ...]:
     """The groups that vLLM expects a connector to restore. It fills the others itself."""
     groups = kv_cache_config.kv_cache_groups
     if not FAILS_LOADS_BY_REQUEST:
@@ -124,7 +125,7 @@ def replays_after_a_hit(group: Any) -> bool:
     return bool(getattr(getattr(group, "kv_cache_spec", group), "prefix_replay_tokens", 0))  # 0.31
 
 
-def named_replicas(kv_cache_config: Any) -> int:
+def named_replicas(kv_cache_config: manifest.KVCacheConfig) -> int:
     """How many ranks vLLM itself says hold the same KV."""
     return getattr(kv_cache_config, "kv_tp_replicas", 1)  # 0.31, and only for MLA
 
@@ -136,12 +137,12 @@ def keeps_boundary_states(mamba_manager: Any) -> bool:
     return bool(mamba_manager.mamba_cache_mode == "align" and mamba_manager.enable_caching)
 
 
-def copies_states_after_sampling(mamba_manager: Any) -> bool:
+def copies_states_after_sampling(mamba_manager: manifest.MambaManager) -> bool:
     """Whether this is a release whose treatment of drafts' states the simulation follows."""
     return hasattr(mamba_manager, "prefix_caching")  # 0.35
 
 
-def backs_only_a_tail(manager: Any) -> bool:
+def backs_only_a_tail(manager: manifest.GroupManager) -> bool:
     """Whether vLLM gives a window blocks only near the end of each step."""
     return type(manager).__name__ == "DFlashSlidingWindowManager"  # 0.35
 
@@ -165,14 +166,14 @@ def attends_to_its_future(layer: Any) -> bool:
 # Requests and steps
 
 
-def skips_reading(request: Any) -> bool:
+def skips_reading(request: manifest.Request) -> bool:
     """Whether the request needs every token computed, as for the logprobs of its prompt."""
     if hasattr(request, "skip_reading_external_kv"):  # 0.34
         return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
+    return bool(request.skip_reading_prefix_cache)  # type: ignore[attr-defined]
 
 
-def may_wait(request: Any) -> bool:
+def may_wait(request: manifest.Request) -> bool:
     """Whether a request may be told to wait for its lookup.
 
     0.26 fails if a preempted request ends, by a step still in flight, while it is set aside.
@@ -180,35 +181,35 @@ def may_wait(request: Any) -> bool:
     return hasattr(request, "num_stale_output_tokens") or not request.num_in_flight_tokens
 
 
-def free_seats(scheduler: Any) -> int:
+def free_seats(scheduler: manifest.Scheduler) -> int:
     """How many more requests vLLM would run at once. A stream keeps its seat while it waits."""
-    seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)  # 0.31
+    seats: Any = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)  # 0.31
     return int(seats - len(scheduler.running) - scheduler.num_waiting_for_streaming_input)
 
 
-def loads_ahead(scheduler: Any) -> bool:
+def loads_ahead(scheduler: manifest.Scheduler) -> bool:
     """Whether the user has set a limit of loads, up to which vLLM starts them with no seat free."""
     return bool(getattr(scheduler.scheduler_config, "max_num_inflight_kv_loads", None))  # 0.34
 
 
-def blocks_to_finish_prompts(scheduler: Any) -> int:
+def blocks_to_finish_prompts(scheduler: manifest.Scheduler) -> int:
     """What the requests that are loading, or are in mid-prompt, have yet to allocate."""
     return int(scheduler._inflight_prefill_reserved_blocks())
 
 
-def next_to_preempt(scheduler: Any) -> Any:
+def next_to_preempt(scheduler: manifest.Scheduler) -> Any:
     if scheduler.policy.name == "PRIORITY":
         return max(scheduler.running, key=lambda each: (each.priority, each.arrival_time))
     return scheduler.running[-1]
 
 
-def handed_off_states(output: Any) -> dict[str, list[tuple[int, int, int]]]:
+def handed_off_states(output: manifest.SchedulerOutput) -> dict[str, list[tuple[int, int, int]]]:
     """By request: the group, the block and the position of each recurrent state of a step."""
     state = getattr(output, "kv_connector_block_state", None)  # 0.29
     return state.boundary_state_offloads if state else {}
 
 
-def detached_checkpoints(output: Any) -> dict[str, list[tuple[int, int]]]:
+def detached_checkpoints(output: manifest.SchedulerOutput) -> dict[str, list[tuple[int, int]]]:
     """By request: each recurrent state that a step keeps in a block outside the request's table.
 
     It is given by how many of the step's tokens come before it, and by its block.
@@ -220,12 +221,14 @@ def detached_checkpoints(output: Any) -> dict[str, list[tuple[int, int]]]:
     return found
 
 
-def block_copies(output: Any) -> list[Any]:
+def block_copies(output: manifest.SchedulerOutput) -> list[Any]:
     """The blocks that a step fills from others before it computes, as after a hit in mid-block."""
     return getattr(output, "kv_cache_block_copies", None) or []  # 0.29
 
 
-def hashed_beside_tokens(pool: Any, request: Any, starts: range) -> dict[str, Any]:
+def hashed_beside_tokens(
+    pool: manifest.BlockPool, request: manifest.Request, starts: range
+) -> dict[str, Any]:
     """The fields of a KV event from which a router can hash the blocks that start so."""
     from vllm.v1.core import kv_cache_utils as utils
 
@@ -242,7 +245,7 @@ def transfer_results(finished: set[str], failed: set[str]) -> Any:
     return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
 
 
-def restart(scheduler: Any, request: Any) -> None:
+def restart(scheduler: manifest.Scheduler, request: manifest.Request) -> None:
     """Take the blocks from a request that waits on a load or has just had one.
 
     vLLM then admits it afresh, as after a failed load, once every rank has reported.

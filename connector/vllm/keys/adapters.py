@@ -12,8 +12,9 @@ import logging
 import os
 from collections import Counter, OrderedDict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys import fields
 from kvshm.connector.vllm.keys.fingerprint import File, fingerprint, list_files
 
@@ -33,14 +34,14 @@ class _Reading(NamedTuple):
     key: str | None
 
 
-def files_of(lora: Any) -> list[File]:
+def files_of(lora: manifest.LoRARequest) -> list[File]:
     """Raises OSError or ValueError unless the adapter's weights come from local files."""
     if type(lora).__name__ != "LoRARequest" or getattr(lora, "tensorizer_config_dict", None):
         raise ValueError("the request brings its weights, or names another source for them")
     return list_files(Path(os.path.expanduser(lora.lora_path)))
 
 
-def key_of(config: Any, lora: Any, files: list[File]) -> str:
+def key_of(config: manifest.Config, lora: manifest.LoRARequest, files: list[File]) -> str:
     sections = fields.values(config, "keyed_for_adapters").values()
     settings = "".join(f" {k}={v}" for found in sections for k, v in found.items() if v)
     return f"{fingerprint(files)} {lora.is_3d_lora_weight}{settings}"
@@ -49,11 +50,11 @@ def key_of(config: Any, lora: Any, files: list[File]) -> str:
 class Adapters:
     """What the scheduler's side takes each number to mean. It may forget, as workers do not."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: manifest.Config) -> None:
         self._config = config
         self._known: OrderedDict[int, _Reading] = OrderedDict()
 
-    def identify(self, lora: Any) -> Adapter | None:
+    def identify(self, lora: manifest.LoRARequest) -> Adapter | None:
         """None for an adapter whose weights in the workers cannot be known: it runs uncached."""
         reading = self._read(lora, self._known.get(lora.lora_int_id))
         self._remember(lora.lora_int_id, reading)
@@ -68,7 +69,7 @@ class Adapters:
         self._remember(loaded.number, reading)
         return reading.key is not None
 
-    def _read(self, lora: Any, known: _Reading | None) -> _Reading:
+    def _read(self, lora: manifest.LoRARequest, known: _Reading | None) -> _Reading:
         if known and not known.key:
             return known
         try:
@@ -94,16 +95,16 @@ class Adapters:
 class LoadedAdapters:
     """What a worker, or any other of its engine, has ever loaded under each number."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: manifest.Config) -> None:
         self._config = config
         self._keys: dict[int, str | None] = {}
         self._unheard_loads = Counter[int]()  # by number
         self._before_loading = _Reading([], None)
 
-    def before_loading(self, lora: Any) -> None:
+    def before_loading(self, lora: manifest.LoRARequest) -> None:
         self._before_loading = self._read(lora)
 
-    def after_loading(self, lora: Any) -> Adapter:
+    def after_loading(self, lora: manifest.LoRARequest) -> Adapter:
         """The files count only if they stood still while vLLM read them."""
         number, reading = lora.lora_int_id, self._before_loading
         key = reading.key if reading.files == _files_or_none(lora) else None
@@ -129,14 +130,14 @@ class LoadedAdapters:
         if self._keys.setdefault(loaded.number, loaded.key) != loaded.key:
             self._keys[loaded.number] = None
 
-    def _read(self, lora: Any) -> _Reading:
+    def _read(self, lora: manifest.LoRARequest) -> _Reading:
         try:
             return _Reading(files := files_of(lora), key_of(self._config, lora, files))
         except (OSError, ValueError):
             return _Reading([], None)
 
 
-def _files_or_none(lora: Any) -> list[File] | None:
+def _files_or_none(lora: manifest.LoRARequest) -> list[File] | None:
     try:
         return files_of(lora)
     except (OSError, ValueError):

@@ -1,12 +1,13 @@
 """What a model was built with, where its keyed fields no longer show that, or never did."""
 
 from collections.abc import Mapping
-from typing import Any
+
+from kvshm.connector.vllm.compat import manifest
 
 _LLAMA4_TUNES_ABOVE_TOKENS = 32768
 
 
-def length_before_fitting(model: Any) -> int | None:
+def length_before_fitting(model: manifest.ModelConfig) -> int | None:
     """`--max-model-len -1` lowers the length after the model was built, where that shapes KV."""
     if model.original_max_model_len != -1:
         return None
@@ -21,7 +22,7 @@ def length_before_fitting(model: Any) -> int | None:
     return built_tokens if any(model.max_model_len <= x < built_tokens for x in edges) else None
 
 
-def temperature_tuning(model: Any) -> object:
+def temperature_tuning(model: manifest.ModelConfig) -> object:
     """Llama 4 takes this setting of its attention from among those of sampling."""
     if not _is_llama4(model):
         return None
@@ -30,5 +31,5 @@ def temperature_tuning(model: Any) -> object:
     return (settings | model.override_generation_config).get("attn_temperature_tuning")
 
 
-def _is_llama4(model: Any) -> bool:
+def _is_llama4(model: manifest.ModelConfig) -> bool:
     return bool(model.hf_text_config.model_type.startswith("llama4"))

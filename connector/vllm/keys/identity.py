@@ -13,7 +13,7 @@ import vllm
 import vllm.envs
 
 from kvshm.connector.attach import label
-from kvshm.connector.vllm.compat import probes, releases
+from kvshm.connector.vllm.compat import manifest, probes, releases
 from kvshm.connector.vllm.keys import built_with, fields
 from kvshm.connector.vllm.keys.encoding import PROVENANCE, digest, exact, plain
 from kvshm.connector.vllm.keys.field_table import DRAFT_VARIABLES, VARIABLES, VARIABLES_IF_NOT
@@ -49,7 +49,7 @@ class Identities(NamedTuple):
         return Identity(digest(self.but_for_weights.digest, content), self.but_for_weights.facts)
 
 
-def identify(config: Any, weights: str = "files") -> Identities:
+def identify(config: manifest.Config, weights: str = "files") -> Identities:
     """`weights` is the connector's setting of that name."""
     try:
         why_private = _warn_of_random_seed(config)
@@ -64,7 +64,7 @@ def identify(config: Any, weights: str = "files") -> Identities:
         return Identities(own, own, reason)
 
 
-def is_known_by_content(config: Any, weights: str) -> bool:
+def is_known_by_content(config: manifest.Config, weights: str) -> bool:
     """Whether the engine's ranks must digest their weights from the start."""
     return bool(_why_by_content(config, weights))
 
@@ -81,7 +81,7 @@ def as_settings(facts: dict[str, object]) -> dict[str, str]:
     }
 
 
-def _why_by_content(config: Any, weights: str) -> str:
+def _why_by_content(config: manifest.Config, weights: str) -> str:
     if weights == "content":
         return "kvshm.weights is content"
     try:
@@ -92,12 +92,12 @@ def _why_by_content(config: Any, weights: str) -> str:
     return next(fields.reasons(config, "by_content"), "")
 
 
-def _identity(config: Any, name_weights: Callable[[Any], object]) -> Identity:
+def _identity(config: manifest.Config, name_weights: Callable[[Any], object]) -> Identity:
     facts = _facts(config, name_weights)
     return Identity(digest(*facts), _by_name(config, *facts))
 
 
-def _facts(config: Any, name_weights: Callable[[Any], object]) -> list[object]:
+def _facts(config: manifest.Config, name_weights: Callable[[Any], object]) -> list[object]:
     """Raises `Error` where they cannot be known."""
     settings = fields.values(config, "keyed")
     settings["variables"] = _variables(VARIABLES)
@@ -114,7 +114,12 @@ def _facts(config: Any, name_weights: Callable[[Any], object]) -> list[object]:
 
 
 def _by_name(
-    config: Any, release: object, weights: object, model: Any, settings: Any, additions: Any = ()
+    config: manifest.Config,
+    release: object,
+    weights: object,
+    model: Any,
+    settings: Any,
+    additions: Any = (),
 ) -> dict[str, object]:
     named = {"vLLM's release": release, "weights": weights}
     for section, found in settings.items():
@@ -127,7 +132,7 @@ def _by_name(
     }
 
 
-def _additions(config: Any, name_weights: Callable[[Any], object]) -> dict[str, object]:
+def _additions(config: manifest.Config, name_weights: Callable[[Any], object]) -> dict[str, object]:
     found = fields.set_and_not_known_harmless(config)
     if not releases.is_tested(vllm.__version__):  # so that its mistakes end when it has been tested
         found["untested release"] = True
@@ -149,13 +154,13 @@ def _variables(names: str) -> dict[str, object]:
     return {name: getattr(vllm.envs, name, None) for name in names.split()}
 
 
-def _with_its_draft(config: Any) -> Iterator[Any]:
+def _with_its_draft(config: manifest.Config) -> Iterator[Any]:
     yield config
     if (draft := config.speculative_config) and draft.method not in METHODS_WITHOUT_KV:
         yield _as_its_draft(config)
 
 
-def _as_its_draft(config: Any) -> Any:
+def _as_its_draft(config: manifest.Config) -> Any:
     draft, config = config.speculative_config, copy.copy(config)
     if not draft.draft_model_config:
         raise Error(f"the weights of its drafter ({draft.method}) cannot be known")
@@ -164,7 +169,7 @@ def _as_its_draft(config: Any) -> Any:
     return config
 
 
-def _warn_of_random_seed(config: Any) -> str:
+def _warn_of_random_seed(config: manifest.Config) -> str:
     if "PYTHONHASHSEED" in os.environ:
         return ""
     if not probes.has_fixed_hash_seed():
@@ -181,7 +186,7 @@ def _warn_of_random_seed(config: Any) -> str:
     return reason
 
 
-def _check_files_tell(config: Any) -> None:
+def _check_files_tell(config: manifest.Config) -> None:
     """Raise `Error` or `OSError` unless the model's files say which weights were loaded."""
     model, loader = config.model_config, str(config.load_config.load_format)
     if model.model_weights or loader not in _FILE_LOADERS.split():
@@ -195,7 +200,7 @@ def _check_files_tell(config: Any) -> None:
         raise Error(f"{path} changed while the engine was starting")
 
 
-def _weights(config: Any) -> object:
+def _weights(config: manifest.Config) -> object:
     model = config.model_config
     seed = model.seed if str(config.load_config.load_format) == "dummy" else None
     if not (path := Path(model.model)).exists():
@@ -205,7 +210,7 @@ def _weights(config: Any) -> object:
     return found, seed
 
 
-def _beside_weights(config: Any) -> list[object]:
+def _beside_weights(config: manifest.Config) -> list[object]:
     """What the files' fingerprint also covers, and a digest of the weights does not."""
     model, found = config.model_config, list[object]()
     if extension := config.parallel_config.worker_extension_cls:
@@ -235,7 +240,7 @@ def _commit(model: Any) -> str:
     return str(commit)
 
 
-def _started_ns(config: Any) -> int:
+def _started_ns(config: manifest.Config) -> int:
     """vLLM names an instance by the time at which it was configured, before any weights load."""
     time_ns = config.instance_id.partition("_")[0]  # a data-parallel rank may follow
     return int(time_ns) if time_ns.isdecimal() else 0  # if unknown, every file counts as changed

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys.encoding import digest, exact
 
 
@@ -52,7 +53,7 @@ FIELDS = {
 _CLASSIFIED = {kind: frozenset(" ".join(row).split()) for kind, row in FIELDS.items()}
 
 
-def unhashed(request: Any) -> bytes:
+def unhashed(request: manifest.Request) -> bytes:
     """A digest of what else the request's KV may depend on. It is empty for most requests.
 
     Raises `Error` for an unknown field whose value cannot be compared.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes, releases
+from kvshm.connector.vllm.compat import manifest, probes, releases
 from kvshm.connector.vllm.keys.identity import METHODS_WITHOUT_KV
 from kvshm.shm_layout.errors import Error
 
@@ -11,12 +11,12 @@ from kvshm.shm_layout.errors import Error
 _READS_AHEAD = {"draft_model": False, "eagle": True, "eagle3": True, "mtp": True}
 
 
-def has_draft_kv(config: Any) -> bool:
+def has_draft_kv(config: manifest.Config) -> bool:
     draft = config.speculative_config
     return bool(draft and draft.method not in METHODS_WITHOUT_KV)
 
 
-def lookahead_tokens(config: Any) -> int:
+def lookahead_tokens(config: manifest.Config) -> int:
     """How many later tokens the KV of a position depends on. Raises unless hashes cover them."""
     if not has_draft_kv(config):
         return 0
@@ -35,7 +35,7 @@ def lookahead_tokens(config: Any) -> int:
     return tokens
 
 
-def plugin_name(config: Any) -> list[str]:
+def plugin_name(config: manifest.Config) -> list[str]:
     """For the key: the name of a drafter that a plugin supplies, which `method` does not show.
 
     Those that build on the methods of `_READS_AHEAD` have stored objects under keys without it.
@@ -45,7 +45,9 @@ def plugin_name(config: Any) -> list[str]:
     return [str(name)] if is_news else []
 
 
-def check_with_recurrent_state(config: Any, mamba_manager: Any) -> None:
+def check_with_recurrent_state(
+    config: manifest.Config, mamba_manager: manifest.MambaManager
+) -> None:
     """Raise `Error` unless a state that vLLM hands off is in its block by the end of that step."""
     kind = "a recurrent model with speculative decoding"
     if not probes.copies_states_after_sampling(mamba_manager):
@@ -57,7 +59,7 @@ def check_with_recurrent_state(config: Any, mamba_manager: Any) -> None:
         raise Error(f"kvshm has not yet run {kind} on a GPU; {releases.UNTESTED_REMEDY}")
 
 
-def longest_drafted(config: Any) -> int | None:
+def longest_drafted(config: manifest.Config) -> int | None:
     """The length above which vLLM skips the drafter for a whole step, if it ever does."""
     return probes.longest_drafted(config) if has_draft_kv(config) else None
 

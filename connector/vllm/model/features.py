@@ -1,14 +1,13 @@
 """The configurations under which an engine must run uncached."""
 
-from typing import Any
-
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys import fields
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.model import untested
 from kvshm.shm_layout.errors import Error
 
 
-def check_features(config: Any) -> None:
+def check_features(config: manifest.Config) -> None:
     """Raise `Error`, with the reason, if the configuration alone rules caching out."""
     model, parallel = config.model_config, config.parallel_config
     if model.is_diffusion or config.attention_config.use_non_causal:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.keys.encoding import Record, digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.keys.identity import as_settings, identify
@@ -44,7 +44,11 @@ class Model:
     """
 
     def __init__(
-        self, config: Any, kv_cache_config: Any, kv_cache_manager: Any, weights: str = "files"
+        self,
+        config: manifest.Config,
+        kv_cache_config: manifest.KVCacheConfig,
+        kv_cache_manager: manifest.KVCacheManager,
+        weights: str = "files",
     ) -> None:
         check_features(config)
         vllm_groups = kv_cache_config.kv_cache_groups
@@ -63,8 +67,8 @@ class Model:
             raise Error("vLLM lets a connector restore none of its cache groups")
         self.recurrent = any(group.recurrent for group in self.groups)
         self._draft_state_blocks = 0  # that a request holds beside its state, one for each draft
-        for group, number in zip(self.groups, self.group_numbers, strict=True):
-            if group.recurrent and config.speculative_config:
+        for own, number in zip(self.groups, self.group_numbers, strict=True):
+            if own.recurrent and config.speculative_config:
                 drafts.check_with_recurrent_state(config, managers[number])
                 self._draft_state_blocks += managers[number].num_speculative_blocks
         if self.recurrent and not kv_cache_config.has_mamba_layers:
@@ -145,7 +149,7 @@ class Model:
         )
 
 
-def _check_needs_no_load(group: Any, manager: Any) -> None:
+def _check_needs_no_load(group: Any, manager: manifest.GroupManager) -> None:
     """A group that kvshm cannot load must be one that vLLM fills itself after a hit.
 
     A ring is empty at a block's edge, and vLLM computes a replayed window again.
@@ -155,7 +159,7 @@ def _check_needs_no_load(group: Any, manager: Any) -> None:
         raise Error(f"kvshm does not know what a hit leaves in a {kind} group that it cannot load")
 
 
-def _classify(manager: Any) -> CacheGroup:
+def _classify(manager: manifest.GroupManager) -> CacheGroup:
     # By exact class: a subclass changes what a block means.
     kind = type(manager).__name__
     if kind == "FullAttentionManager":

@@ -1,15 +1,13 @@
 """The KV layout to ask vLLM for. DMA is slow on pieces under 32 KiB, so adjacent layers help."""
 
-from typing import Any
-
 from vllm.platforms import current_platform
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 
 _WHOLE_BLOCKS = 16, 32, 64  # no CUDA kernel takes a part of one of these, yet not the whole
 
 
-def preferred_layout(vllm_config: Any) -> str | None:
+def preferred_layout(vllm_config: manifest.Config) -> str | None:
     """The layout to ask for, or None to leave the choice to vLLM.
 
     vLLM drops a layout that a backend refuses, but it stops on the conflicts ruled out here.
@@ -22,7 +20,7 @@ def preferred_layout(vllm_config: Any) -> str | None:
     return "BLHNC"
 
 
-def _may_split_blocks(config: Any) -> bool:
+def _may_split_blocks(config: manifest.Config) -> bool:
     """A block with interleaved layers cannot be cut into a kernel's smaller blocks.
 
     Workers settle the block size, out of this process's sight. It outgrows a kernel's to hold a
@@ -39,7 +37,7 @@ def _may_split_blocks(config: Any) -> bool:
     )
 
 
-def _drafts_like_its_target(model: Any, draft: Any) -> bool:
+def _drafts_like_its_target(model: manifest.ModelConfig, draft: manifest.SpeculativeConfig) -> bool:
     """Whether all layers will be one group on one backend.
 
     False too for speculation without a model: such engines' keys hold the layout that they had.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.model.drafts import has_draft_kv
 
 # By exact class: a subclass may be an indexer's cache, or shared out in some other way.
@@ -13,7 +13,9 @@ _PLAIN_SPECS = "AttentionSpec", "FullAttentionSpec", "SlidingWindowSpec"
 _COUNTS_KV_HEADS = re.compile(r"(key_value|kv)_head(s|_num)|head_kv|query_group")
 
 
-def count(config: Any, kv_cache_config: Any, specs: list[Any]) -> int:
+def count(
+    config: manifest.Config, kv_cache_config: manifest.KVCacheConfig, specs: list[Any]
+) -> int:
     """How many neighbouring ranks hold the same KV as the layers that `specs` describe."""
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
@@ -32,7 +34,7 @@ def count(config: Any, kv_cache_config: Any, specs: list[Any]) -> int:
     return ranks // heads if heads and not ranks % heads else 1
 
 
-def _kv_heads(model: Any) -> Iterator[int]:
+def _kv_heads(model: manifest.ModelConfig) -> Iterator[int]:
     """Every count that some layer may have. 0 stands for one that is not known."""
     settings = model.hf_text_config.to_dict()
     if settings.get("block_configs"):  # each layer has a count of its own, in another form

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvshm.connector import tensors
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.model import replicas, untested
@@ -15,7 +15,7 @@ from kvshm.shm_layout.errors import Error
 
 
 def describe(
-    config: Any, kv_cache_config: Any, kv_caches: dict[str, Any]
+    config: manifest.Config, kv_cache_config: manifest.KVCacheConfig, kv_caches: dict[str, Any]
 ) -> tuple[tensors.PagedTensors, Shard]:
     """Return the rank's tensors and its shard, or raise `Error` if they cannot be cached."""
     layers = config.compilation_config.static_forward_context.values()
@@ -54,7 +54,7 @@ def _backends(layers: Any) -> list[str]:
     return sorted({f"{backend.__module__}.{backend.__qualname__}" for backend in backends})
 
 
-def _processor(config: Any, paged: tensors.PagedTensors) -> object:
+def _processor(config: manifest.Config, paged: tensors.PagedTensors) -> object:
     """The kind of processor, since a backend may pack pages for the one that it runs on."""
     if paged.memory.on_gpu:
         return torch.cuda.get_device_capability(paged.torch_device)

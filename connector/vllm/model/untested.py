@@ -10,7 +10,7 @@ from typing import Any
 
 import vllm
 
-from kvshm.connector.vllm.compat import probes, releases
+from kvshm.connector.vllm.compat import manifest, probes, releases
 from kvshm.connector.vllm.keys import fields
 from kvshm.shm_layout.errors import Error
 
@@ -41,12 +41,12 @@ def check_transport(transport: str) -> None:
         raise refusal(f"on the {transport} route")
 
 
-def check_config(config: Any) -> None:
+def check_config(config: manifest.Config) -> None:
     if is_limited() and (what := next(_beyond_plain(config), None)):
         raise refusal(what)
 
 
-def check_groups(managers: Iterable[Any]) -> None:
+def check_groups(managers: Iterable[manifest.GroupManager]) -> None:
     if is_limited() and [type(each).__name__ for each in managers] != ["FullAttentionManager"]:
         raise refusal("a model with other layers than full attention")
 
@@ -57,7 +57,7 @@ def check_layers(layers: Iterable[Any]) -> None:
             raise refusal(f"a model with {type(layer).__name__} layers")
 
 
-def _beyond_plain(config: Any) -> Iterator[str]:
+def _beyond_plain(config: manifest.Config) -> Iterator[str]:
     model = config.model_config
     if config.speculative_config:
         yield "with speculative decoding"

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import MAX_RETAIN_S
 
@@ -34,7 +35,7 @@ class Wishes(NamedTuple):
     skips_save: bool = False
 
 
-def parse(request: Any) -> Wishes:
+def parse(request: manifest.Request) -> Wishes:
     # vLLM's HTTP servers have no field for them, so they may come among the transfer's options.
     hints = getattr(request, "kv_hints", None) or (request.kv_transfer_params or {}).get("kv_hints")
     retentions, skips_save = [], False

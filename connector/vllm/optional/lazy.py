@@ -10,7 +10,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.scheduler.feature import Feature
@@ -21,7 +21,7 @@ _STEPS_AHEAD = 2  # a store takes a step or two, and the next ones allocate mean
 _MOST_OF_POOL = 1 / 8  # what is within the depth is in both pools at once
 
 
-def why_eager(config: Any, model: Model) -> str | None:
+def why_eager(config: manifest.Config, model: Model) -> str | None:
     """The reason why this engine cannot put its stores off, if there is one."""
     if any(group.reach_tokens for group in model.groups):
         return "vLLM drops a window or a recurrent state long before the rest of a prompt"
@@ -41,7 +41,7 @@ class _Prompt:
     keys: RequestKeys
     block_hashes: list[bytes]
     num_prompt_tokens: int
-    request: Any  # only if routers are told of stores, which takes its tokens
+    request: manifest.Request | None  # only if routers are told of stores, which takes its tokens
 
 
 class _Tail(NamedTuple):
@@ -99,7 +99,7 @@ class LazyStores(Feature):
         self._delays_since = self._delays_since or self._clock()
         return self._clock() <= self._delays_since + _PATIENCE_S
 
-    def on_step(self, output: Any) -> None:
+    def on_step(self, output: manifest.SchedulerOutput) -> None:
         step_blocks = self._model.hit_blocks(output.total_num_scheduled_tokens)
         self._largest_step_blocks = max(self._largest_step_blocks, step_blocks)
         self._store_within(self._depth_blocks)
@@ -148,7 +148,7 @@ class LazyStores(Feature):
         on_end = functools.partial(self._end, run, prompt, end)
         self._jobs.add_store(store, block_ids, prompt.keys.adapter, on_end)
 
-    def _end(self, run: list[Any], prompt: _Prompt, chunks: int) -> None:
+    def _end(self, run: list[manifest.Block], prompt: _Prompt, chunks: int) -> None:
         if prompt.request:
             self._stores.tell_features(prompt.request, prompt.keys, chunks)
         self._renew_lookups(prompt, chunks)

@@ -5,9 +5,8 @@ vLLM keeps those only where its own cache could use them.
 """
 
 import math
-from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
@@ -40,7 +39,7 @@ class DraftWindows(Feature):
     The window before the prompt's last chunk edge starts earlier, so the tail is lengthened.
     """
 
-    def __init__(self, side: CachingScheduler, config: Any) -> None:
+    def __init__(self, side: CachingScheduler, config: manifest.Config) -> None:
         model, self._stores = side.model, side.stores
         managers = side.manager.coordinator.single_type_managers
         self.windows = {
@@ -58,7 +57,7 @@ class DraftWindows(Feature):
             for number, manager in self.windows.items():
                 self._lengthen(manager, _needed_tail(keys, number, manager.block_size))
 
-    def _lengthen(self, manager: Any, tokens: int) -> None:
+    def _lengthen(self, manager: manifest.DraftWindowManager, tokens: int) -> None:
         blocks = self._tails_held * math.ceil((tokens - manager.tail_tokens) / manager.block_size)
         if 0 < blocks <= self._spare_blocks:
             manager.tail_tokens = tokens

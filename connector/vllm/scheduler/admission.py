@@ -11,7 +11,7 @@ themselves, so it never stops for good.
 
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
@@ -24,7 +24,9 @@ _GROWTH_STEPS = 4  # within which a load usually has its seat, where vLLM can pr
 class Admission:
     """Decides whether the request at the head of vLLM's queue gets blocks in this step."""
 
-    def __init__(self, model: Model, pool: Any, jobs: PendingJobs, parked: ParkedRequests) -> None:
+    def __init__(
+        self, model: Model, pool: manifest.BlockPool, jobs: PendingJobs, parked: ParkedRequests
+    ) -> None:
         self.scheduler: Any = None  # vLLM's own, from before the first request
         self._model, self._jobs, self._parked = model, jobs, parked
         self._budget_blocks = pool.num_gpu_blocks - 1 - model.longest_request_blocks
@@ -42,7 +44,7 @@ class Admission:
             self._is_stuck = self._jobs.has_orphaned_blocks(Direction.LOAD)
         return not self._is_stuck
 
-    def sets_aside(self, request: Any, leader: Any, shared_tokens: int) -> bool:
+    def sets_aside(self, request: manifest.Request, leader: Any, shared_tokens: int) -> bool:
         """Keep a seat and blocks for a request that waits for another's load, and let others pass.
 
         With no seat to keep it stays at the head of the queue, which then stops there.

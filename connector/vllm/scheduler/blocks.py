@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.transport.protocol.messages import KEY_BYTES, MAX_CHUNKS, Namespace, Retrieve, Store
 
@@ -20,7 +21,7 @@ class Blocks:
     def __init__(
         self,
         model: Model,
-        pool: Any,
+        pool: manifest.BlockPool,
         namespace: Namespace,
         saves_decode: bool,
         has_stamp: Callable[[list[int]], bool],
@@ -31,13 +32,13 @@ class Blocks:
         self._model, self._pool = model, pool
         self._hashes_per_chunk = namespace.chunk_tokens // model.hash_tokens
 
-    def keys(self, request: Any, chunks: int) -> bytes:
+    def keys(self, request: manifest.Prompt, chunks: int) -> bytes:
         """A chunk's key is the start of vLLM's own hash of its last block."""
         step = self._hashes_per_chunk
         hashes = request.block_hashes[step - 1 : chunks * step : step]
         return b"".join([block_hash[:KEY_BYTES] for block_hash in hashes])
 
-    def keyed_chunks(self, request: Any, tokens: int) -> int:
+    def keyed_chunks(self, request: manifest.Request, tokens: int) -> int:
         """How many chunks within the first `tokens` have a key.
 
         Under async scheduling the counts run ahead of the hashes. A cut prompt falls behind them.
@@ -46,11 +47,11 @@ class Blocks:
         hashed = len(request.block_hashes) // self._hashes_per_chunk
         return min(max(0, tokens) // self.chunk_tokens, hashed, MAX_CHUNKS)
 
-    def prompt_chunks(self, request: Any) -> int:
+    def prompt_chunks(self, request: manifest.Request) -> int:
         """How many chunks have keys that depend on no sampled token."""
         return self.keyed_chunks(request, request.num_prompt_tokens - self._model.lookahead_tokens)
 
-    def final_chunks(self, request: Any, computed_tokens: int) -> int:
+    def final_chunks(self, request: manifest.Request, computed_tokens: int) -> int:
         """How many computed chunks will not change again.
 
         A drafter that reads several tokens ahead writes its last positions again later.
@@ -58,12 +59,16 @@ class Blocks:
         unsettled_tokens = max(0, self._model.lookahead_tokens - 1)
         return self.keyed_chunks(request, computed_tokens - unsettled_tokens)
 
-    def longest_hit_chunks(self, request: Any) -> int:
+    def longest_hit_chunks(self, request: manifest.Request) -> int:
         must_compute_tokens = 0 if self._model.allows_full_hit else 1
         return self.keyed_chunks(request, request.num_tokens - must_compute_tokens)
 
     def destinations(
-        self, request: Any, tables: Any, local_tokens: int, chunks: int
+        self,
+        request: manifest.Request,
+        tables: manifest.BlockTables,
+        local_tokens: int,
+        chunks: int,
     ) -> tuple[Retrieve, list[list[int]]] | None:
         """What to load for a hit, and by group where its blocks go.
 
@@ -88,7 +93,7 @@ class Blocks:
         return Retrieve(self.namespace, self.keys(request, chunks), skips, local_tokens), block_ids
 
     def sources(
-        self, request: Any, tables: Sequence[list[int]], states: Any, chunks: range
+        self, request: manifest.Request, tables: Sequence[list[int]], states: Any, chunks: range
     ) -> list[Sources]:
         """What each group can store: the blocks of `chunks`, or each recurrent state among them.
 
@@ -111,11 +116,11 @@ class Blocks:
             sources.append(dict(sorted(group_sources.items())))
         return sources
 
-    def in_vllms_cache(self, request: Any, chunks: range) -> list[Sources]:
+    def in_vllms_cache(self, request: manifest.Prompt, chunks: range) -> list[Sources]:
         return [self._in_vllms_cache(request, n, chunks) for n in range(len(self._model.groups))]
 
     def store(
-        self, request: Any, sources: list[Sources], end: int
+        self, request: manifest.Prompt, sources: list[Sources], end: int
     ) -> tuple[Store, list[list[int]]]:
         """The message for the sources before chunk `end`, and by group their blocks."""
         chunks = [[chunk for chunk in group_sources if chunk < end] for group_sources in sources]
@@ -158,7 +163,7 @@ class Blocks:
                 group_sources[chunk] = block_ids
         return group_sources
 
-    def _handed_off(self, request: Any, number: int, states: Any, end: int) -> Sources:
+    def _handed_off(self, request: manifest.Request, number: int, states: Any, end: int) -> Sources:
         """Recurrent states come from vLLM's hand-offs: its table for them is not positional."""
         group_sources = {}
         for group_number, block_id, boundary_tokens in states:
@@ -172,7 +177,7 @@ class Blocks:
                     group_sources[chunks - 1] = [block_id]
         return group_sources
 
-    def _in_vllms_cache(self, request: Any, number: int, chunks: range) -> Sources:
+    def _in_vllms_cache(self, request: manifest.Prompt, number: int, chunks: range) -> Sources:
         """Find by hash, in vLLM's own cache, what a hit needs at the end of `chunks`."""
         hashes_per_block = self._model.groups[number].block_tokens // self._model.hash_tokens
         group_numbers, group_sources = [self._model.group_numbers[number]], {}

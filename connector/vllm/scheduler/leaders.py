@@ -8,6 +8,7 @@ its *leader*, and vLLM then gives it the leader's blocks as a hit of its own cac
 import bisect
 from typing import Any, NamedTuple
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.request import Phase, RequestKeys, RequestState
 
@@ -82,6 +83,6 @@ class Leaders:
     def _first_lacking(self, state: RequestState) -> bytes | None:
         return self._hash(state.request, state.local_tokens + self._model.block_tokens)
 
-    def _hash(self, request: Any, end_token: int) -> bytes | None:
+    def _hash(self, request: manifest.Request, end_token: int) -> bytes | None:
         index = end_token // self._model.hash_tokens - 1
         return request.block_hashes[index] if index < len(request.block_hashes) else None

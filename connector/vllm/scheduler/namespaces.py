@@ -3,11 +3,11 @@
 import functools
 import logging
 import secrets
-from typing import Any
 
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.hosts import Place
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.model.groups import Model
@@ -32,7 +32,7 @@ class Namespaces:
     def __init__(
         self,
         model: Model,
-        pool: Any,
+        pool: manifest.BlockPool,
         stamps: BlockStamps,
         lookups: Lookups,
         placement: OneHost,

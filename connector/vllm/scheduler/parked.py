@@ -6,18 +6,22 @@ holds its blocks in the same way while it waits for more input.
 
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
+
 
 class ParkedRequests:
     """It outlives a fault of the connector's, since these requests must still get their turn."""
 
     def __init__(self) -> None:
-        self.loads: dict[str, Any] = {}  # by id: vLLM's requests, from their allocation on
+        self.loads: dict[
+            str, manifest.Request
+        ] = {}  # by id: vLLM's requests, from their allocation on
         self.loading: set[str] = set()  # those of `loads` that still wait for some rank's report
-        self.streams: dict[str, Any] = {}
+        self.streams: dict[str, manifest.Request] = {}
         self._loaded: set[str] = set()  # those of `loads` that every rank has reported
         self._ready_this_step: tuple[bool, bool] | None = None
 
-    def park(self, request: Any) -> None:
+    def park(self, request: manifest.Request) -> None:
         self.loads[request.request_id] = request
         self.loading.add(request.request_id)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.step_messages import Jobs, LoadJob, Progress, StoreJob
 from kvshm.transport.copy.plan import Direction
@@ -19,7 +20,7 @@ Callback = Callable[[], None]
 @dataclass
 class _PendingJob:
     direction: Direction
-    blocks: list[Any]
+    blocks: list[manifest.Block]
     ranks_left: int
     request_id: str = ""  # of a load
     on_failure: Callback | None = None  # of a store, like the next

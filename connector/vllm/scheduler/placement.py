@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm import hosts
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.messages import Namespace
@@ -47,7 +47,7 @@ class OneHost:
 class Placement(OneHost):
     """Follows the ranks' reports. While any rank lacks its server, nothing is loaded or stored."""
 
-    def __init__(self, config: Any, lookups: Lookups, address: Address) -> None:
+    def __init__(self, config: manifest.Config, lookups: Lookups, address: Address) -> None:
         parallel = config.parallel_config
         is_known = parallel.nnodes_within_dp > 1  # Ray says nothing of where it puts ranks
         super().__init__(parallel.local_world_size if is_known else 0)
@@ -139,7 +139,7 @@ class Placement(OneHost):
                 self.why_private = f"on the host of rank {rank}, {place.why_private}"
 
 
-def placement_of(config: Any, lookups: Lookups, address: Address) -> OneHost:
+def placement_of(config: manifest.Config, lookups: Lookups, address: Address) -> OneHost:
     if hosts.may_span_hosts(config):
         return Placement(config, lookups, address)
     return OneHost(config.parallel_config.world_size)

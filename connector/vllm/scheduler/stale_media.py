@@ -6,17 +6,19 @@ present weights.
 
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
+
 
 class StaleMedia:
     def __init__(self) -> None:
         self._cache: Any = None  # vLLM's manager of its encoder cache
         self._identifiers: set[str] = set()
 
-    def note_new_weights(self, scheduler: Any) -> None:
+    def note_new_weights(self, scheduler: manifest.Scheduler) -> None:
         self._cache = scheduler.encoder_cache_manager
         self._identifiers = set(getattr(self._cache, "cached", ()))
 
-    def first_token(self, request: Any) -> int | None:
+    def first_token(self, request: manifest.Request) -> int | None:
         """Where the request's first such item starts, if it has any."""
         if not (self._identifiers and request.mm_features):
             return None

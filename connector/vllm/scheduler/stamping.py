@@ -7,7 +7,7 @@ request attends to has that stamp, and the drafter, if there is one, has written
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.model import drafts
 from kvshm.connector.vllm.model.groups import Model
 from kvshm.connector.vllm.scheduler.request import RequestState
@@ -17,7 +17,13 @@ from kvshm.connector.vllm.scheduler.stamps import BlockStamps
 class Stamping:
     """It follows every request, the uncached ones too, with or without a server."""
 
-    def __init__(self, config: Any, model: Model, manager: Any, stamps: BlockStamps) -> None:
+    def __init__(
+        self,
+        config: manifest.Config,
+        model: Model,
+        manager: manifest.KVCacheManager,
+        stamps: BlockStamps,
+    ) -> None:
         self._model, self._manager, self._stamps = model, manager, stamps
         self._longest_drafted = drafts.longest_drafted(config)
         self._admitted: dict[str, RequestState] = {}  # given blocks in the step being scheduled
@@ -25,7 +31,9 @@ class Stamping:
     def note_admitted(self, state: RequestState) -> None:
         self._admitted[state.request.request_id] = state
 
-    def stamp_step(self, output: Any, states: Mapping[str, RequestState]) -> None:
+    def stamp_step(
+        self, output: manifest.SchedulerOutput, states: Mapping[str, RequestState]
+    ) -> None:
         scheduled, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
         admitted, self._admitted = self._admitted, {}
         for copy in probes.block_copies(output):

@@ -9,6 +9,7 @@ stored. stamping.py decides which blocks get one.
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys.adapters import Adapter
 
 
@@ -21,7 +22,7 @@ class Stamp(NamedTuple):
 
 
 class BlockStamps:
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: manifest.BlockPool) -> None:
         self._stamps: list[Stamp | None] = [None] * pool.num_gpu_blocks
         allocate = pool.get_new_blocks
 

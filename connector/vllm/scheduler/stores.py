@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.scheduler.blocks import Sources
 from kvshm.connector.vllm.scheduler.eligibility import Eligibility
 from kvshm.connector.vllm.scheduler.feature import Feature
@@ -22,7 +22,7 @@ class Stores:
 
     def __init__(
         self,
-        manager: Any,
+        manager: manifest.KVCacheManager,
         namespaces: Namespaces,
         eligibility: Eligibility,
         jobs: PendingJobs,
@@ -33,7 +33,7 @@ class Stores:
         # These may end before their next step. vLLM's own cache may still have their blocks then.
         self._rewound = collections.deque[RequestState](maxlen=_MAX_REWOUND_REQUESTS)
 
-    def plan(self, output: Any, states: Mapping[str, RequestState]) -> None:
+    def plan(self, output: manifest.SchedulerOutput, states: Mapping[str, RequestState]) -> None:
         """Add the jobs for a step that vLLM has just scheduled."""
         handed_off = probes.handed_off_states(output)
         for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
@@ -53,7 +53,7 @@ class Stores:
     def has_same_adapter(self, state: RequestState) -> bool:
         return self._eligibility.has_same_adapter(state)
 
-    def tell_features(self, request: Any, keys: RequestKeys, chunks: int) -> None:
+    def tell_features(self, request: manifest.Request, keys: RequestKeys, chunks: int) -> None:
         """A store of a request's first chunks has ended."""
         for feature in self._features:
             feature.on_chunks_offered(request, keys, chunks)

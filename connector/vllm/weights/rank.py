@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.model.drafts import has_draft_kv
 from kvshm.connector.vllm.step_messages import RankWeights
 from kvshm.connector.vllm.weights import layers
@@ -30,7 +31,9 @@ class _Look(NamedTuple):
 class WeightWatch:
     """Calls may nest, as when a sent function reloads the weights. The outermost one digests."""
 
-    def __init__(self, config: Any, has_files: bool, on_update: Callable[[], None]) -> None:
+    def __init__(
+        self, config: manifest.Config, has_files: bool, on_update: Callable[[], None]
+    ) -> None:
         self.report = RankWeights(has_files=has_files)
         self._config, self._on_update = config, on_update
         self._original: _Look | None = None
@@ -118,14 +121,14 @@ def _models(worker: Any) -> dict[str, Any]:
     return models
 
 
-def _drafts(config: Any) -> bool:
+def _drafts(config: manifest.Config) -> bool:
     """Whether this rank is in the pipeline's last stage, which has the drafter."""
     parallel = config.parallel_config
     stage_ranks = parallel.world_size // parallel.pipeline_parallel_size
     return bool(parallel.rank % parallel.world_size >= parallel.world_size - stage_ranks)
 
 
-def _check_holds_its_weights(config: Any) -> None:
+def _check_holds_its_weights(config: manifest.Config) -> None:
     """Raise `Error` unless the engine's ranks hold all of the weights, and keep them in place."""
     parallel, engram = config.parallel_config, getattr(config, "engram_config", None)
     if parallel.enable_eplb or parallel.enable_elastic_ep:

@@ -13,7 +13,7 @@ from typing import Any
 
 import vllm
 
-from kvshm.connector.vllm.compat import patches, releases
+from kvshm.connector.vllm.compat import manifest, patches, releases
 from kvshm.connector.vllm.compat.wrapping import find, our_configs, ours_in, ours_in_worker, wrap
 from kvshm.connector.vllm.guard import answering
 from kvshm.connector.vllm.weights.calls import EFFECTS, Effect, effect_of
@@ -34,7 +34,7 @@ def wrap_engine() -> None:
     wrap(find("vllm.v1.engine.core.EngineCore"), "reset_prefix_cache", _look_before_reset)
 
 
-def wrap_worker(config: Any) -> None:
+def wrap_worker(config: manifest.Config) -> None:
     name = config.parallel_config.worker_cls
     wrap_worker_class(find("vllm.v1.worker.gpu_worker.Worker" if name == "auto" else name))
     if config.lora_config:
@@ -132,7 +132,9 @@ class _WatchedCalls:
             connector.learn_from_ranks(functools.partial(news_for, number))
 
 
-def _look_before_reset(original: Any, core: Any, *arguments: Any, **options: Any) -> Any:
+def _look_before_reset(
+    original: Any, core: manifest.EngineCore, *arguments: Any, **options: Any
+) -> Any:
     resets_connector = arguments[1] if len(arguments) > 1 else options.get("reset_connector")
     if resets_connector and isinstance(calls := core.model_executor.collective_rpc, _WatchedCalls):
         calls.ask_ranks("look_again")
@@ -169,7 +171,7 @@ def _announcing(method: str) -> Callable[..., Any]:
     return announce
 
 
-def _announce_adapter(original: Any, manager: Any, lora_request: Any) -> Any:
+def _announce_adapter(original: Any, manager: Any, lora_request: manifest.LoRARequest) -> Any:
     connectors = ours_in_worker()
     for connector in connectors:
         connector.before_adapter_loads(lora_request)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvshm.connector import engine
 from kvshm.connector.tensors import PagedTensors
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.guard import BadSetting
 from kvshm.connector.vllm.hosts import may_span_hosts
 from kvshm.connector.vllm.keys.adapters import LoadedAdapters
@@ -34,7 +34,11 @@ class CachingWorker(UncachedWorker):
     """Any method raises `Error`, with the reason, where this rank cannot cache."""
 
     def __init__(
-        self, config: Any, kv_cache_config: Any, settings: Settings, runtime: Runtime
+        self,
+        config: manifest.Config,
+        kv_cache_config: manifest.KVCacheConfig,
+        settings: Settings,
+        runtime: Runtime,
     ) -> None:
         check_features(config)  # as the scheduler will, but before anything is pinned
         self._adapters = LoadedAdapters(config)
@@ -130,8 +134,8 @@ class CachingWorker(UncachedWorker):
     def look_again(self, worker: Any) -> None:
         self._weights.look_again(worker)
 
-    def before_adapter_loads(self, lora_request: Any) -> None:
+    def before_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         self._adapters.before_loading(lora_request)
 
-    def after_adapter_loads(self, lora_request: Any) -> None:
+    def after_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         self._jobs.progress.adapters.append(self._adapters.after_loading(lora_request))

@@ -1,9 +1,9 @@
 """What a rank tells its scheduler of its host, in an engine that may span several."""
 
 from dataclasses import replace
-from typing import Any
 
 from kvshm.connector.transfers import Transfers
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.hosts import Place, name_server
 from kvshm.connector.vllm.keys.identity import identify
 from kvshm.transport.protocol.address import Address
@@ -15,7 +15,7 @@ class PlaceReporter:
     So the rank identifies both itself. Make this once the weights are loaded.
     """
 
-    def __init__(self, config: Any, address: Address, weights: str) -> None:
+    def __init__(self, config: manifest.Config, address: Address, weights: str) -> None:
         identities = identify(config, weights)
         identity = identities.given(b"")
         why_private = "" if identity.facts else identities.why_private

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
 from kvshm.connector.vllm.weights.calls import Effect
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
@@ -69,8 +70,8 @@ class UncachedWorker:
     def look_again(self, worker: Any) -> None:
         """The connector is about to be reset, perhaps since the weights were written to."""
 
-    def before_adapter_loads(self, lora_request: Any) -> None:
+    def before_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         """vLLM is about to read an adapter's files, for a call or in the middle of a step."""
 
-    def after_adapter_loads(self, lora_request: Any) -> None:
+    def after_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:
         """It has read them."""

@@ -4,14 +4,15 @@ It checks its input, turns tokens into keys, and hands each store and load to `T
 takes a lock, so Ctrl-C or a signal handler may stop any of them anywhere and then call `close`.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
 import operator
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import attach, tensors
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 _TIMEOUT_S = 300.0
 _HEARTBEAT_INTERVAL_S = 10.0
+_RECENT_LOOKUPS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +51,25 @@ class _Registration:
     tensors: tensors.PagedTensors
     namespace: m.Namespace
     addresses: list[tuple["torch.Tensor", int]]  # where each tensor's memory was at that call
+    # The lookups that no retrieve has followed yet: the last key of each, and of its hit.
+    lookups: collections.deque[tuple[bytes, bytes]] = field(
+        default_factory=lambda: collections.deque(maxlen=_RECENT_LOOKUPS)
+    )
 
     def keys(self, tokens: "Integers", length: int | None = None) -> bytes:
         length = count(tokens, "tokens") if length is None else length
         return chunk_keys(tokens, length, self.namespace.chunk_tokens)
+
+    def note_lookup(self, keys: bytes, hit_chunks: int) -> None:
+        self.lookups.append((keys[-m.KEY_BYTES :], keys[: hit_chunks * m.KEY_BYTES][-m.KEY_BYTES :]))
+
+    def retrieval(self, keys: bytes) -> m.Retrieve:
+        """The request for a prefix. It counts as a lookup, unless it follows one."""
+        last_key = keys[-m.KEY_BYTES :]
+        earlier = next((it for it in self.lookups.copy() if last_key in it), None)
+        if earlier:
+            _discard(self.lookups, earlier)
+        return m.Retrieve(self.namespace, keys, [0], is_lookup=not earlier)
 
     def blocks(self, block_ids: "Integers", keys: bytes) -> Ints:
         """Return a checked copy of as many block ids as the keys need."""
@@ -155,6 +172,7 @@ class Client:
         try:
             session = own.link.get()
             found = session.call(lookup, m.Done, SILENCE_S + session.welcome.l2_deadline_s)
+            own.note_lookup(lookup.keys, found.chunks)
             return found.chunks * own.namespace.chunk_tokens
         except Error:
             if own.link.inherited:
@@ -165,14 +183,14 @@ class Client:
         """Load the cached prefix into the blocks. Resolves to its length in tokens."""
         own = self._registered()
         keys = own.keys(tokens)
-        retrieve = m.Retrieve(own.namespace, keys, [0])
-        return own.transfers.load(retrieve, [own.blocks(block_ids, keys)], whole=False)
+        blocks = own.blocks(block_ids, keys)
+        return own.transfers.load(own.retrieval(keys), [blocks], whole=False)
 
     @contextlib.contextmanager
     def view(self, tokens: "Integers") -> Iterator[list[list["torch.Tensor"]]]:
         """The cached prefix in place: for each chunk, `uint8` tensors over L1. Read them only."""
         own = self._registered()
-        retrieve = m.Retrieve(own.namespace, own.keys(tokens), [0])
+        retrieve = own.retrieval(own.keys(tokens))
         session = own.link.get()
         if not (session.route and session.route.may_map_l1):
             raise Error("view needs L1 mapped, which a ring client does not do; use retrieve")
@@ -245,7 +263,7 @@ def connect(
     return Client(url, namespace, transport, save_decode_cache)
 
 
-def _discard(items: list[Any], item: object) -> None:
+def _discard(items: MutableSequence[Any], item: object) -> None:
     with contextlib.suppress(ValueError):  # another thread has removed it
         items.remove(item)
 

@@ -81,7 +81,7 @@ class Lookups:
             was_sent = self._send(m.Describe(engine_report), 0.0)
             self._described = described if was_sent else None
 
-    def tell(self, notice: m.Announce | m.Retain | m.EndRetention) -> None:
+    def tell(self, notice: m.Announce | m.Tally | m.Retain | m.EndRetention) -> None:
         """Send a request whose answer nobody waits for."""
         self._send(notice, 0.0)
 

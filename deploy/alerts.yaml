@@ -47,14 +47,14 @@ groups:
           description: A prompt is larger than L1, or the rest is leased. Raise --l1-size-gb.
       - alert: KvshmPoolTooSmall
         expr: >-
-          (rate(kvshm_hit_tokens_by_size_total{times="2"}[1h])
-            - ignoring (times) rate(kvshm_hit_tokens_by_size_total{times="1"}[1h]))
+          (rate(kvshm_loaded_tokens_by_size_total{times="2"}[1h])
+            - ignoring (times) rate(kvshm_loaded_tokens_by_size_total{times="1"}[1h]))
           / rate(kvshm_lookup_tokens_total[1h]) > 0.2
         for: 1h
         labels: {severity: info}
         annotations:
-          summary: Twice the L1 at {{ $labels.instance }} would hit {{ $value | humanizePercentage }} more of the tokens.
-          description: Raise --l1-size-gb, or try --eviction-policy adaptive.
+          summary: With twice the L1 at {{ $labels.instance }}, engines would load {{ $value | humanizePercentage }} more of the tokens.
+          description: Raise --l1-size-gb, which keeps a kept pool's chunks, or try --eviction-policy adaptive.
       - alert: KvshmL2Failing
         expr: kvshm_l2_healthy == 0
         for: 10m

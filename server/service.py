@@ -235,6 +235,9 @@ class Service:
         yield from self._before_reading(session, retrieve)
         session.check_may_lease(retrieve.namespace)
         chunks, lease = self.cache.find(retrieve, session.rank)
+        if retrieve.is_lookup:
+            for feature in self._features:
+                feature.looked_up(session, m.Lookup(retrieve.namespace, retrieve.keys), chunks)
         if not lease.entries or (whole and chunks * m.KEY_BYTES < len(retrieve.keys)):
             self.cache.release(lease)
             log.info("retrieved 0 tokens for %r: a miss", session.label)

@@ -101,8 +101,10 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     missed = [f"{count:,} {why}" for why, count in report["missed_tokens"].items() if count]
     if missed:
         yield "Missed tokens", ", ".join(missed)
-    if report["lookup_tokens_total"]:
-        yield "Pool size", _what_memory_buys(report["hit_rate_by_size"], capacity)
+    if asked := report["lookup_tokens_total"]:
+        yield "Pool size", _what_memory_buys(report["hit_rate_by_size"], asked, capacity)
+    if uncached := report["uncached_requests"]:
+        yield "Uncached requests", ", ".join(f"{count:,} {why}" for why, count in uncached.items())
     yield "L1", f"{size(used)} of {size(capacity)} used ({_share(used, capacity)})"
     if retained := report["retained_bytes"]:
         yield "Retained", f"{size(retained)} ({_share(retained, capacity)} of L1)"
@@ -124,8 +126,9 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     yield "Clients", str(report["clients"])
 
 
-def _what_memory_buys(curve: list[dict[str, Any]], capacity_bytes: int) -> str:
-    points = [(row["size_bytes"], f"{row['hit_rate']:.1%}") for row in curve]
+def _what_memory_buys(curve: list[dict[str, Any]], asked_tokens: int, capacity_bytes: int) -> str:
+    """It goes by what would be loaded, since a hit that vLLM's own cache has too buys nothing."""
+    points = [(row["size_bytes"], _share(row["loaded_tokens"], asked_tokens)) for row in curve]
     shown = [points[0]] + [
         point
         for earlier, point in itertools.pairwise(points)
@@ -134,7 +137,7 @@ def _what_memory_buys(curve: list[dict[str, Any]], capacity_bytes: int) -> str:
     parts = [f"{rate} with {size(size_bytes)}" for size_bytes, rate in shown]
     if shown[-1] != points[-1]:
         parts.append(f"and no more with {size(points[-1][0])}")
-    return f"LRU would have hit {', '.join(parts)}"
+    return f"engines would have loaded {', '.join(parts)}"
 
 
 def _model(row: dict[str, Any]) -> Sequence[object]:

@@ -13,9 +13,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector, CollectorRegistry
 
-from kvshm.server.status.miss_analysis import MULTIPLES
+from kvshm.server.status.miss_analysis import MULTIPLES, REASONS
 from kvshm.server.status.models import OTHERS
-from kvshm.transport.protocol.messages import EngineState
+from kvshm.transport.protocol.messages import EngineState, UncachedReason
 
 MAX_MODEL_LABELS = 32
 
@@ -57,7 +57,11 @@ class _Report(Collector):
         for name, text in _HELP.items():
             if name in status:
                 yield _kind(name)(f"kvshm_{name}", text, value=status[name])
-        yield _by("reason", "missed_tokens_total", "Tokens not found.", status["missed_tokens"])
+        for name, text, reasons in (
+            ("missed_tokens", "Tokens not found.", REASONS),
+            ("uncached_requests", "Requests that ran uncached.", get_args(UncachedReason)),
+        ):
+            yield _by("reason", f"{name}_total", text, dict.fromkeys(reasons, 0) | status[name])
         yield from _sizes(status["hit_rate_by_size"])
         yield from _models(status["models"])
         yield from _engines(status["engines"])
@@ -74,6 +78,7 @@ def _sizes(rows: list[dict[str, Any]]) -> Iterator[Metric]:
     for name, field, text in (
         ("hit_rate_by_size", "hit_rate", "LRU's hit rate since the start"),
         ("hit_tokens_by_size_total", "hit_tokens", "Tokens that LRU would have hit"),
+        ("loaded_tokens_by_size_total", "loaded_tokens", "Tokens that engines would have loaded"),
     ):
         values = {str(times): row[field] for times, row in zip(MULTIPLES, rows, strict=True)}
         yield _by("times", name, f"{text}, in a pool so many times this one.", values)

@@ -28,6 +28,8 @@ from kvshm.transport.protocol.messages import (
     Namespace,
     Register,
     Store,
+    Tally,
+    UncachedReason,
 )
 
 log = logging.getLogger(__name__)
@@ -66,10 +68,11 @@ class StatusReport(Feature):
         self._lookup_tokens = 0
         self._hit_tokens = 0
         self._loaded_tokens = 0
+        self._uncached_requests = collections.Counter[UncachedReason]()
         self._traffic: dict[tuple[str, str], Traffic] = collections.defaultdict(Traffic)
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Describe: self._on_describe}
+        return {Describe: self._on_describe, Tally: self._on_tally}
 
     def registered(self, session: ServerSession, register: Register) -> None:
         if register.engine_report:
@@ -88,10 +91,11 @@ class StatusReport(Feature):
 
     def tick(self) -> None:
         self.misses.catch_up()
+        self.misses.own_hits.keep_only({session.number for session in self._sessions.present()})
 
     def looked_up(self, session: ServerSession, lookup: Lookup, chunks: int) -> None:
         self._name_model(session, lookup.namespace)
-        self.misses.looked_up(lookup, key_prefixes(lookup.namespace), chunks)
+        self.misses.looked_up(lookup, key_prefixes(lookup.namespace), chunks, session.number)
         if lookup.repeated:
             return
         tokens = lookup.namespace.chunk_tokens
@@ -121,7 +125,8 @@ class StatusReport(Feature):
     def status(self) -> dict[str, Any]:
         index = self._cache.index
         details, present = self._client_details(), self._sessions.present()
-        by_size = zip(self.misses.sizes, self.misses.hit_tokens(), strict=True)
+        misses = self.misses
+        by_size = zip(misses.sizes, misses.hit_tokens(), misses.loaded_tokens(), strict=True)
         return {
             "release": RELEASE,
             "chunk_size": self._config.chunk_size,
@@ -140,13 +145,15 @@ class StatusReport(Feature):
             "hit_tokens_total": self._hit_tokens,
             "loaded_tokens_total": self._loaded_tokens,
             "missed_tokens": self.misses.missed_tokens(),
+            "uncached_requests": dict(self._uncached_requests),
             "hit_rate_by_size": [
                 {
                     "size_bytes": size_bytes,
                     "hit_rate": hit_tokens / max(1, self._lookup_tokens),
                     "hit_tokens": hit_tokens,
+                    "loaded_tokens": loaded_tokens,
                 }
-                for size_bytes, hit_tokens in by_size
+                for size_bytes, hit_tokens, loaded_tokens in by_size
             ],
             "models": self.models.rows({session.engine for session in present}),
             "engines": self.engines.rows(present, self.models.engines_in_l1()),
@@ -161,6 +168,13 @@ class StatusReport(Feature):
         session = self._sessions.find(number)
         self.engines.describe(session, describe.engine_report, self._sessions.present())
         yield Done()
+
+    def _on_tally(self, number: int, tally: Tally) -> Task:
+        self._sessions.active(number)
+        yield Done()
+        self._uncached_requests.update(tally.uncached_requests)
+        for ticket, own_tokens in tally.own_hits:
+            self.misses.own_hits.told(number, ticket, own_tokens)
 
     def _name_model(self, session: ServerSession, namespace: Namespace) -> None:
         self.models.name(key_prefixes(namespace)[0][:-1], session.label, session.engine)

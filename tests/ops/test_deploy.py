@@ -174,8 +174,8 @@ def test_every_alert_fires_in_trouble_and_none_in_health(tmp_path):
         "vllm:kvshm_load_failures_total": (steady(3), rising(60)),
         "kvshm_refused_chunks_total": (steady(3), rising(1)),
         "kvshm_lookup_tokens_total": (rising(100), rising(100)),
-        'kvshm_hit_tokens_by_size_total{times="1"}': (rising(50), rising(50)),
-        'kvshm_hit_tokens_by_size_total{times="2"}': (rising(60), rising(80)),
+        'kvshm_loaded_tokens_by_size_total{times="1"}': (rising(50), rising(50)),
+        'kvshm_loaded_tokens_by_size_total{times="2"}': (rising(60), rising(80)),
         "kvshm_l2_healthy": (steady(1), steady(0)),
     }
     firing = 'count by (alertname) (ALERTS{alertstate="firing"})'

@@ -13,6 +13,7 @@ from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed
 from tests.ops.test_commands import findings
 from tests.support.memory import PagedKV, tokens_of
+from tests.support.routes import Route
 from tests.support.servers import assert_refused, free_port, run_kvshm, wait_until
 
 CHUNK_BYTES = 16 * PagedKV().block_bytes
@@ -69,6 +70,7 @@ def test_the_status_leads_with_what_was_loaded_and_says_why_the_rest_missed(watc
         assert client.lookup(tokens_of(0, 512)) == 512
         assert client.stats()["loaded_tokens_total"] == 0
         client.retrieve(tokens_of(0, 512), range(32)).result(30)
+        assert client.lookup(tokens_of(0, 256)) == 256
         with client.view(tokens_of(0, 256)):
             pass
         server.clear()
@@ -77,25 +79,44 @@ def test_the_status_leads_with_what_was_loaded_and_says_why_the_rest_missed(watc
     status, lines, samples = server.status(), table(server), scrape()
     assert status["missed_tokens"] == {"new": 1792, "evicted": 512, "cleared": 512, "incomplete": 0}
     assert [(row["size_bytes"], row["hit_tokens"]) for row in status["hit_rate_by_size"]] == [
-        (chunks * CHUNK_BYTES, 512 if chunks < 6 else 1024) for chunks in (2, 4, 8, 16, 32)
+        (chunks * CHUNK_BYTES, 768 if chunks < 6 else 1280) for chunks in (2, 4, 8, 16, 32)
     ]
     assert lines[2:5] == [
         "Loaded 768 tokens",
-        "Hit rate 15.4% of 3,328 tokens",
+        "Hit rate 21.4% of 3,584 tokens",
         "Missed tokens 512 evicted, 512 cleared, 1,792 new",
     ]
     assert [part.partition(" with ")[0] for part in lines[5].split(", ")] == [
-        *("Pool size LRU would have hit 15.4%", "15.4%", "30.8%", "and no more")
+        *("Pool size engines would have loaded 21.4%", "21.4%", "35.7%", "and no more")
     ]
     expected = {
         ("kvshm_loaded_tokens_total",): 768,
         ("kvshm_missed_tokens_total", "evicted"): 512,
-        ("kvshm_hit_tokens_by_size_total", "2"): 1024,
-        ("kvshm_hit_rate_by_size", "0.5"): 512 / 3328,
+        ("kvshm_hit_tokens_by_size_total", "2"): 1280,
+        ("kvshm_loaded_tokens_by_size_total", "2"): 1280,
+        ("kvshm_hit_rate_by_size", "0.5"): 768 / 3584,
         ("kvshm_model_used_bytes", ODD): CHUNK_BYTES,
         ("kvshm_transfer_duration_seconds_bucket", "load", "10.0", "mapped"): 2,
     }
     assert {name: samples[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("route", [MAPPED, Route("ring")], ids=["mapped", "ring"])
+def test_a_retrieve_counts_as_a_lookup_unless_it_follows_one(server, route):
+    with route.client(server, PagedKV()) as client:
+
+        def counts_after_retrieving(length):
+            client.retrieve(tokens_of(0, 768)[:length], range(48)).result(30)
+            status = client.stats()
+            return status["lookup_tokens_total"], status["hit_tokens_total"]
+
+        assert counts_after_retrieving(768) == (768, 0)
+        client.store(tokens_of(0, 768)[:512], range(32)).result(30)
+        assert counts_after_retrieving(768) == (1536, 512)
+        client.lookup(tokens_of(0, 768))
+        assert counts_after_retrieving(768) == (2304, 1024)
+        assert counts_after_retrieving(client.lookup(tokens_of(0, 768))) == (3072, 1536)
+        assert counts_after_retrieving(512) == (3584, 2048)
 
 
 def test_engines_show_with_their_states_and_what_keeps_them_apart(watched):

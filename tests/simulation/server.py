@@ -1,5 +1,6 @@
 """The real `Service` of the simulation, over a pool that is a plain array."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,6 +28,7 @@ class Server:
             pool=self.pool, capacity_bytes=host.l1_bytes, pinner=pinner, start_pinning=None
         )
         config = Config(1, chunk_size=host.chunk_tokens, eviction_policy=host.eviction_policy)
+        config = replace(config, is_size_given=False, kept_bytes=host.l1_bytes)  # under any minimum
         runtime = ServerRuntime(
             lambda work: work(), lambda: host.now, host.open_server_lane, host.routes
         )

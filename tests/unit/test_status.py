@@ -8,7 +8,7 @@ import pytest
 from benchmarks.trace import lru_hits
 from kvshm.server.cache.keys import key_prefixes
 from kvshm.server.optional import removals
-from kvshm.server.status import metrics, miss_analysis, models, prefix_history
+from kvshm.server.status import metrics, miss_analysis, models, own_hits, prefix_history
 from kvshm.transport.protocol import messages as m
 from tests.unit.test_cache import UNIT, cache_of, write
 
@@ -85,6 +85,32 @@ def test_a_prefix_without_its_state_is_incomplete_and_states_count_by_how_many_t
     assert [pool.look_up(ids, hybrid) for ids in ([1, 2, 3, 4], [1, 2, 3, 9])] == [4, 0]
     assert pool.misses.missed_tokens() == {"new": 1, "evicted": 0, "cleared": 0, "incomplete": 3}
     assert pool.misses.hit_tokens()[0] >= 4
+
+
+def test_each_lookup_is_settled_once_whether_its_own_hit_comes_early_late_or_never(monkeypatch):
+    monkeypatch.setattr(own_hits, "MAX_WAITING", 2)
+    settled = []
+    pairs = own_hits.OwnHits(lambda *pair: settled.append(pair))
+    pairs.told(1, 7, 16)
+    pairs.looked_up(2, 7, "of another session")
+    for ticket, name in (7, "early"), (0, "plain"), (8, "replaced"), (8, "old"), (9, "late"):
+        pairs.looked_up(1, ticket, name)
+    pairs.looked_up(1, 10, "waiting")
+    pairs.told(1, 9, 32)
+    pairs.keep_only({1})
+    assert settled == [
+        *(("early", 16), ("plain", 0), ("replaced", 0), ("old", 0)),
+        *(("late", 32), ("of another session", 0)),
+    ]
+
+
+def test_the_reason_why_a_hit_ends_counts_nothing():
+    pool = Pool(2)
+    pool.store([1, 2])
+    pool.store([3])
+    lookups = [m.Lookup(namespace(), keys(ids)) for ids in ([1, 2], [3, 4], [3])]
+    assert [pool.misses.why_hit_ends(it, 1) for it in lookups] == ["evicted", "new", None]
+    assert not any(pool.misses.missed_tokens().values())
 
 
 def test_the_record_of_prompts_is_bounded_and_what_it_forgets_is_new(monkeypatch):

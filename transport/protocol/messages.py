@@ -20,6 +20,7 @@ MAX_LABEL_CHARS = 200
 MAX_REASON_CHARS = 500
 MAX_SETTINGS = 512
 MAX_FOLLOWED = 2048  # chunks that one request asks about
+MAX_OWN_HITS = 4096  # in one `Tally`
 MAX_L2_DEADLINE_S = 60
 MAX_LOOKUP_WAIT_S = 10
 MAX_RETAIN_S = 3600
@@ -36,6 +37,9 @@ Chunks = Annotated[list[Count], Meta(max_length=MAX_CHUNKS)]
 PerGroup = Meta(max_length=MAX_GROUPS)
 Route = Literal["cuda_ipc", "mapped", "ring"]
 EngineState = Literal["caching", "private", "uncached"]
+UncachedReason = Literal[
+    "engine", "no_server", "bad_option", "adapter", "media", "streaming", "positions", "untested"
+]
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -147,6 +151,14 @@ class Describe(Message):
     engine_report: EngineReport
 
 
+class Tally(Message):
+    """What an engine has learned of its requests since its last tally, for the status."""
+
+    # A lookup's ticket, and the tokens of that prompt that the engine's own cache served.
+    own_hits: Annotated[list[tuple[Count, Count]], Meta(max_length=MAX_OWN_HITS)] = []
+    uncached_requests: dict[UncachedReason, Count] = {}
+
+
 class Probe(Message):
     """Run the route's test copy."""
 
@@ -171,6 +183,8 @@ class Lookup(Message):
     wait_s: Annotated[float, Meta(ge=0, le=MAX_LOOKUP_WAIT_S)] = 0.0  # for announced stores
     prefill_tokens_per_s: TokensPerS = 0.0
     own_tokens: Count = 0  # about as many as the engine's own cache has; given with that speed
+    ticket: Count = 0  # under which a `Tally` will tell of the engine's own hit
+    is_held: bool = False  # the engine will store this prompt late, or never
 
 
 class Store(Message):
@@ -210,6 +224,7 @@ class Retrieve(Message):
     skip_blocks: Annotated[list[Count], PerGroup]
     own_tokens: Count = 0  # of the engine's own hit, which do not count as loaded
     prefill_tokens_per_s: TokensPerS = 0.0
+    is_lookup: bool = False  # no `Lookup` went before it, so it counts as one
 
 
 class Copy(Message):
@@ -306,6 +321,7 @@ Body = (
     Hello
     | Register
     | Describe
+    | Tally
     | Probe
     | Unregister
     | Heartbeat

@@ -9,6 +9,7 @@ from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.optional.resume_points import DraftWindows, RecurrentStates
 from kvshm.connector.vllm.optional.retention import Retentions
 from kvshm.connector.vllm.optional.untested_requests import UntestedRequests
+from kvshm.connector.vllm.optional.tallies import Tallies
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.settings import Settings
 
@@ -21,6 +22,7 @@ def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
         log.warning("kvshm: %s", notice)
     if untested.is_limited():
         side.features.append(UntestedRequests())
+    side.features.append(Tallies(side))
     side.features.append(Retentions(side, config.model_config.model))
     if side.model.recurrent:
         side.features.append(RecurrentStates(side))

@@ -20,8 +20,7 @@ class UntestedRequests(Feature):
         params = request.kv_transfer_params or {}
         if not isinstance(params, dict) or not all(map(is_request_key, params)):
             # vLLM may now act on such a key, as it came to on `mrope_position_delta`.
-            state.is_cached = state.may_load = False
-            state.max_store_tokens = state.hashed_tokens = 0
+            state.run_uncached("untested")
             _warn_once()
 
 

@@ -82,6 +82,7 @@ class CachingScheduler(UncachedScheduler):
             self._admission,
             self.jobs,
             self._leaders,
+            self.features,
             self.clock,
         )
         self.stores = Stores(manager, self.namespaces, self._eligibility, self.jobs, self.features)
@@ -164,6 +165,10 @@ class CachingScheduler(UncachedScheduler):
         if (token := self._stale_media.first_token(request)) is not None:
             state.distrust_from(token)
         self._stamping.note_admitted(state)
+        if state.is_cached and not self.lookups.session and not state.keys:
+            state.uncached_reason = "no_server"
+        for feature in self.features:
+            feature.on_admitted(state)
         self.namespaces.weights.note_request()
         if state.keys and state.keys.lookup:
             chunks = state.keys.lookup.answered_chunks
@@ -265,7 +270,7 @@ class CachingScheduler(UncachedScheduler):
     def _give_up_adapter(self, number: int) -> None:
         for request_id, state in self.states.items():
             if state.is_cached and state.adapter and state.adapter.number == number:
-                state.run_uncached()
+                state.run_uncached("adapter")
                 if request_id in self.parked.loads:
                     self._restart_hits([state.request])
 

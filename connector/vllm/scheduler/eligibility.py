@@ -43,24 +43,26 @@ class Eligibility:
         if request.lora_request:
             state.adapter = self.adapters.identify(request.lora_request)
         if _shifts_positions(config, request) or (request.lora_request and not state.adapter):
-            state.run_uncached()
+            state.run_uncached("positions" if _shifts_positions(config, request) else "adapter")
             return state
         try:
             state.unhashed = request_fields.unhashed(request)
         except Error as error:
             log.warning("kvshm: request %r runs uncached: %s", request.request_id, error)
-            state.run_uncached()
+            state.run_uncached("untested")
             return state
         if request.resumable:
             # New input replaces its last sampled token, whose hash vLLM keeps before 0.32.
-            state.hashed_tokens = request.num_prompt_tokens
+            state.hashed_tokens, state.uncached_reason = request.num_prompt_tokens, "streaming"
             return state
         if request.mm_features and _names_media_by_counter(config):
+            state.uncached_reason = "media"
             return state
         try:
             options = RequestOptions.parse(request.kv_transfer_params)
         except (Error, AttributeError) as error:
             log.warning("kvshm: request %r runs uncached: %s", request.request_id, error)
+            state.uncached_reason = "bad_option"
             return state
         state.tags = options.tags
         state.is_private = not all(_is_named_by_content(config, x) for x in request.mm_features)
@@ -70,7 +72,7 @@ class Eligibility:
             state.max_store_tokens = sys.maxsize if limit is None else limit
         if options.retain_s:
             state.retentions.append(Retention(options.retain_s))
-        state.is_cached = True
+        state.uncached_reason = None
         return state
 
     def has_same_adapter(self, state: RequestState) -> bool:

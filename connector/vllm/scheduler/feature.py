@@ -17,6 +17,9 @@ class Feature:
     def before_allocation(self, state: RequestState) -> None:
         """A request's hit is settled, and vLLM is about to size its first step and allocate."""
 
+    def on_admitted(self, state: RequestState) -> None:
+        """vLLM has given a request blocks, for a load or for a step. It still has its lookup."""
+
     def on_request_finished(self, state: RequestState) -> None:
         """A request has ended or was aborted, and vLLM is about to free its blocks."""
 

@@ -4,11 +4,12 @@ The lookup goes out when the request arrives. When vLLM asks about the request, 
 an offer of tokens. If vLLM takes the offer, it allocates blocks, and a job loads into them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvshm.connector.lookups import Lookups
 from kvshm.connector.vllm.scheduler.admission import Admission
+from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.leaders import Leaders
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
@@ -27,14 +28,16 @@ class Loads:
         admission: Admission,
         jobs: PendingJobs,
         leaders: Leaders,
+        features: Sequence[Feature],
         clock: Callable[[], float],
     ) -> None:
         self._role, self._lookups, self._namespaces = role, lookups, namespaces
         self._admission, self._jobs, self._leaders, self._clock = admission, jobs, leaders, clock
+        self._features = features
 
     def look_up(self, state: RequestState) -> None:
         if state.may_load and (keys := self._namespaces.keys_of(state)):
-            self._lookup_for(state.request, keys).send()
+            self._lookup_for(state, keys).send()
 
     def offer(self, state: RequestState) -> int | None:
         """The tokens to load after vLLM's own hit, or None to be asked again in a later step."""
@@ -42,7 +45,7 @@ class Loads:
             return None  # neither a load nor a store can be planned yet
         if not state.may_load or not (keys := self._namespaces.keys_of(state)):
             return 0
-        lookup = self._lookup_for(state.request, keys)
+        lookup = self._lookup_for(state, keys)
         if lookup.asked_tokens <= state.local_tokens:
             return 0
         chunks = lookup.found_chunks(self._clock())
@@ -69,12 +72,14 @@ class Loads:
             self._jobs.add_load(request.request_id, *planned, tokens, keys.adapter)
             self._leaders.add(state, keys, tokens)
 
-    def _lookup_for(self, request: Any, keys: RequestKeys) -> PendingLookup:
+    def _lookup_for(self, state: RequestState, keys: RequestKeys) -> PendingLookup:
         """The lookup for the request as it is now: another connector may have cut its prompt."""
-        blocks = keys.blocks
+        request, blocks = state.request, keys.blocks
         chunks = blocks.longest_hit_chunks(request)
         if not keys.lookup or keys.lookup.asked_chunks != chunks:
             wait_s = CONSUMER_WAIT_S if self._role == "kv_consumer" else 0.0
             lookup = Lookup(blocks.namespace, blocks.keys(request, chunks), wait_s=wait_s)
+            lookup.ticket = state.ticket
+            lookup.is_held = any(feature.defers_stores(state) for feature in self._features)
             keys.lookup = PendingLookup(self._lookups, lookup)
         return keys.lookup

@@ -10,6 +10,7 @@ A *seat* is a place among the requests that vLLM runs at once.
 """
 
 import enum
+import itertools
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from kvshm.connector.lookups import Lookups, PendingAnswer
 from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.stamps import Stamp
-from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention
+from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention, UncachedReason
 
 _STALE_S = 0.5  # a request that waited longer than this is looked up again
 
@@ -103,7 +104,8 @@ class RequestState:
     adapter: Adapter | None = None
     unhashed: bytes = b""  # what its KV depends on and vLLM's hashes leave out
     hashed_tokens: int = sys.maxsize  # past these, its hashes and stamp do not describe its KV
-    is_cached: bool = False
+    uncached_reason: UncachedReason | None = "engine"
+    ticket: int = field(default_factory=itertools.count(1).__next__)  # names it in its lookups
     is_private: bool = False  # its hashes mean something only within this engine
     may_load: bool = False
     max_store_tokens: int = 0
@@ -117,13 +119,17 @@ class RequestState:
     keys: RequestKeys | None = None
     leaders: dict[int, Any] = field(default_factory=dict)  # that it waited for, by `local_tokens`
 
+    @property
+    def is_cached(self) -> bool:
+        return not self.uncached_reason
+
     def begin(self, stamp: Stamp, local_tokens: int) -> None:
         """The request has no KV, and vLLM would start it from so many tokens of its own cache."""
         self.phase, self.local_tokens = Phase.WAITING, local_tokens
         self.stamp, self.trusted_tokens = stamp, self.hashed_tokens
 
-    def run_uncached(self) -> None:
-        self.is_cached = self.may_load = False
+    def run_uncached(self, reason: UncachedReason) -> None:
+        self.uncached_reason, self.may_load = reason, False
         self.max_store_tokens = self.hashed_tokens = self.trusted_tokens = 0
 
     def distrust_from(self, token: int) -> None:

@@ -14,6 +14,7 @@ from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
 from kvshm.transport.copy.plan import Direction
+from kvshm.transport.protocol.messages import Done, Tally
 
 if TYPE_CHECKING:
     from kvshm.connector.vllm.stats import Recorder, Stats
@@ -69,6 +70,8 @@ class UncachedScheduler:
 
     def on_new_request(self, request: Any) -> None:
         """A request has entered vLLM's queue."""
+        if self._link and (session := self._link.peek()):
+            session.ask(Tally(uncached_requests={"engine": 1}), Done)  # nobody waits for this
 
     def may_load_async(self, request: Any) -> bool:
         return False

@@ -4,6 +4,8 @@ No call fails for want of a server. Each keeps trying in the background until it
 """
 
 import functools
+import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +19,13 @@ from kvshm.transport.client.runtime import REAL, Runtime
 from kvshm.transport.client.session import Session
 from kvshm.transport.protocol.address import Address
 from kvshm.transport.protocol.leasing import CopyingSide
-from kvshm.transport.protocol.messages import MAX_REASON_CHARS, EngineReport, EngineState, Register
+from kvshm.transport.protocol.messages import (
+    MAX_REASON_CHARS,
+    EngineReport,
+    EngineState,
+    Origin,
+    Register,
+)
 
 _FIRST_ATTEMPT_S = 5.0  # at start only, so that the first request can hit
 
@@ -33,10 +41,15 @@ class Endpoint:
     engine: str
     runtime: Runtime = REAL
     ranks: int = 0  # of the whole engine, if they may be on several hosts
+    served_name: str = ""
 
     def register(self, rank: int = 0, engine_report: EngineReport | None = None) -> Register:
         names = attach.label(self.model), attach.label(self.engine)
-        return Register(*names, rank=rank, engine_report=engine_report, engine_ranks=self.ranks)
+        host = attach.label(socket.gethostname())
+        origin = Origin(attach.label(self.served_name), host, os.getpid())
+        return Register(
+            *names, rank=rank, engine_report=engine_report, origin=origin, engine_ranks=self.ranks
+        )
 
 
 def engine_report(

@@ -61,7 +61,9 @@ class _Registration:
         return chunk_keys(tokens, length, self.namespace.chunk_tokens)
 
     def note_lookup(self, keys: bytes, hit_chunks: int) -> None:
-        self.lookups.append((keys[-m.KEY_BYTES :], keys[: hit_chunks * m.KEY_BYTES][-m.KEY_BYTES :]))
+        self.lookups.append(
+            (keys[-m.KEY_BYTES :], keys[: hit_chunks * m.KEY_BYTES][-m.KEY_BYTES :])
+        )
 
     def retrieval(self, keys: bytes) -> m.Retrieve:
         """The request for a prefix. It counts as a lookup, unless it follows one."""
@@ -103,13 +105,19 @@ class Client:
         self._registrations: list[_Registration] = []  # the last counts; the others are closing
         self._unclosed: list[Transfers] = []  # each is listed until it has closed, whatever happens
         self._closed = False
-        self._ask_once(m.Hello(), m.Welcome)
+        self._welcome = self._ask_once(m.Hello(), m.Welcome)
 
     def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def chunk_size(self) -> int:
+        """The tokens in a chunk. Only whole chunks are stored and hit."""
+        own = self._registration
+        return own.namespace.chunk_tokens if own else self._welcome.chunk_tokens
 
     def register(
         self, kv: "Sequence[torch.Tensor] | Mapping[Any, torch.Tensor]", block_size: int = 16

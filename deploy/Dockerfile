@@ -9,6 +9,7 @@ RUN /source/deploy/install-server.sh /opt/kvshm
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/kvshm /opt/kvshm
 ENV PATH=/opt/kvshm/bin:$PATH
+ENV KVSHM_URL=ipc:///dev/shm/kvshm.sock
 # Only for cuda_ipc, where NVIDIA's runtime is asked to add the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute
 # Engines must run as root, as this user, or in the group that --shm-group names.

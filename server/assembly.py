@@ -41,7 +41,7 @@ def assemble(
     l2_deadline_s = 0.0 if config.l2_url is None else config.l2_wait_s
     service = Service(cache, sessions, l1, runtime, config.chunk_size, l2_deadline_s)
 
-    report = StatusReport(config, cache, l1, sessions)
+    report = StatusReport(config, cache, l1, sessions, runtime.clock)
     retentions = Retentions(
         cache, sessions, runtime.clock, lambda: config.retained_share * l1.capacity_bytes
     )
@@ -54,7 +54,7 @@ def assemble(
     l2 = _tier(config, l2_backend, cache, l1, runtime.post) if l2_backend else None
     if l2:
         service.plug_in(l2)
-    service.plug_in(Clearing(cache.index, report.models, report.misses, l2, runtime.post))
+    service.plug_in(Clearing(cache.index, report, l2, runtime.post))
     return service
 
 

@@ -73,6 +73,11 @@ class Config:
         return GRACE_S if self.l2_deadline_s is None else self.l2_deadline_s
 
     @property
+    def policy_name(self) -> str:
+        """As the manual spells it."""
+        return self.eviction_policy.strip().lower().replace("lru", "LRU")
+
+    @property
     def kept_name(self) -> str | None:
         return None if self.keep_l1 is None else self.keep_l1.strip()
 

@@ -88,6 +88,7 @@ class ServerSession:
         self.number, self.state = number, SessionState.OPENING
         self.label, self.engine, self.rank = register.label, register.engine, register.rank
         self.engine_ranks = register.engine_ranks
+        self.origin = register.origin
         self.route_name, self.block_bytes = register.route, register.block_bytes
         self.route = runtime.routes.get(register.route or "")
         self.grace_s = DMA_GRACE_S if register.runs_dma else 0.0

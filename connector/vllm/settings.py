@@ -184,7 +184,10 @@ class Settings:
         names = config.model_config.model, str(config.kv_transfer_config.engine_id)
         patience = self.mq_timeout, self.heartbeat_interval
         ranks = config.parallel_config.world_size if may_span_hosts(config) else 0
-        return Endpoint(self.address_for(config), *patience, *names, runtime, ranks)
+        served_name = str(config.model_config.served_model_name or "")
+        return Endpoint(
+            self.address_for(config), *patience, *names, runtime, ranks, served_name=served_name
+        )
 
 
 @dataclass(frozen=True)

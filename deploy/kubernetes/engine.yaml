@@ -16,7 +16,7 @@ spec:
           hostPath: {path: /dev/shm, type: Directory}
       containers:
         - name: vllm
-          # vLLM's image with kvshm installed. It must run as root or as the server's user, 65532.
+          # Built from Dockerfile.engine. It must run as root or as the server's user, 65532.
           image: registry.example/vllm-kvshm:latest
           command: [vllm, serve, Qwen/Qwen2.5-7B-Instruct]
           args:

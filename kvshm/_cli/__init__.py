@@ -15,6 +15,7 @@ app = typer.Typer(
     help="A shared-memory KV cache for the vLLM engines of one host.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,  # boxes and colours would cut flags up, for a reader and for grep
     pretty_exceptions_enable=False,
     context_settings={
         "help_option_names": ["-h", "--help"],

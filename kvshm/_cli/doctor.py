@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from typer import Exit, Option
 
-from kvshm._cli.kept import kept_pools
-from kvshm._cli.status import Url, engine_note, printable, size
+from kvshm._cli.kept import kept_pools, taken_bytes
+from kvshm._cli.status import Url, engine_note, engine_process, printable, size, turned_away_note
 from kvshm.server.process.options import parse_size_gb
 from kvshm.shm_layout import room, segment
 from kvshm.shm_layout.errors import Error
@@ -32,7 +32,7 @@ _ROUTE_TIMEOUT_S = 30.0  # the server may have to start a CUDA context
 class Finding(NamedTuple):
     """One line of the report."""
 
-    verdict: Literal["ok", "info", "warn", "FAIL"]
+    verdict: Literal["ok", "info", "WARN", "FAIL"]
     subject: str
     detail: str
 
@@ -42,18 +42,22 @@ def doctor(
     l1_size_gb: Annotated[
         str | None, Option(metavar="SIZE", help="Check that a new pool of this size would fit.")
     ] = None,
+    keep_l1: Annotated[
+        str | None, Option(metavar="NAME", help="Check that size as a resize of this kept pool.")
+    ] = None,
 ) -> None:
     """Check this host and the server. Run it where the engine runs; exits 1 if a check fails."""
     address, failed = Address.parse(url), False
     size_gb = None if l1_size_gb is None else parse_size_gb(l1_size_gb, "--l1-size-gb")
-    for finding in _examine(address, size_gb):
+    kept_bytes = 0 if keep_l1 is None else taken_bytes(keep_l1)
+    for finding in _examine(address, size_gb, kept_bytes):
         print(f"{finding.verdict:4}  {finding.subject:18}  {printable(finding.detail)}", flush=True)
         failed |= finding.verdict == "FAIL"
     raise Exit(failed)
 
 
-def _examine(address: Address, l1_size_gb: float | None) -> Iterator[Finding]:
-    yield from _room(l1_size_gb)
+def _examine(address: Address, l1_size_gb: float | None, kept_bytes: int) -> Iterator[Finding]:
+    yield from _room(l1_size_gb, kept_bytes)
     yield from (Finding("info", "kept pool", detail) for detail in kept_pools())
     findings = list(_server(address))
     yield from findings
@@ -63,15 +67,15 @@ def _examine(address: Address, l1_size_gb: float | None) -> Iterator[Finding]:
         yield _round_trip(address, "ring")
     yield from _gpu(address if reachable else None)
     if host_copy.FALLBACK_NOTICE:
-        yield Finding("warn", "C copier", host_copy.FALLBACK_NOTICE)
+        yield Finding("WARN", "C copier", host_copy.FALLBACK_NOTICE)
     else:
         yield Finding("ok", "C copier", "built")
     yield from _vllm()
 
 
-def _room(l1_size_gb: float | None) -> Iterator[Finding]:
+def _room(l1_size_gb: float | None, kept_bytes: int) -> Iterator[Finding]:
     try:
-        shm, *memory = room.limits()
+        shm, *memory = (limit.with_kept(kept_bytes) for limit in room.limits())
         shm_bytes = shutil.disk_usage(segment.DIRECTORY).total
     except OSError as error:
         yield Finding("FAIL", str(segment.DIRECTORY), f"{error}; mount a tmpfs there, and /proc")
@@ -79,12 +83,14 @@ def _room(l1_size_gb: float | None) -> Iterator[Finding]:
     wanted_bytes = (l1_size_gb or _SMALLEST_POOL_GB) * (1 << 30)
     for subject, limit in (shm.name, shm), ("memory limit", min(memory)):
         found = f"{limit.name} has room for {size(limit.room_bytes)}"
-        if not limit.room_bytes >= wanted_bytes:
+        if kept_bytes:
+            found += ", with what the kept pool gives back"
+        if not max(limit.room_bytes, kept_bytes) >= wanted_bytes:
             # A running server's own pool may be what fills it.
             detail = f"{found}, too little for a new L1 of {size(wanted_bytes)}; {limit.remedy}"
-            yield Finding("FAIL" if l1_size_gb else "warn", subject, detail)
+            yield Finding("FAIL" if l1_size_gb else "WARN", subject, detail)
         elif limit is shm and shm_bytes <= _DOCKER_SHM_BYTES:
-            yield Finding("warn", subject, f"{found}, as in a default container; {limit.remedy}")
+            yield Finding("WARN", subject, f"{found}, as in a default container; {limit.remedy}")
         else:
             yield Finding("ok", subject, found)
 
@@ -100,14 +106,18 @@ def _server(address: Address) -> Iterator[Finding]:
     if release == m.RELEASE:
         yield Finding("ok", "server", found)
     else:
-        yield Finding("warn", "server", f"{found}; this side is {m.RELEASE}, so upgrade the older")
+        yield Finding("WARN", "server", f"{found}; this side is {m.RELEASE}, so upgrade the older")
     yield Finding("ok", "shared segment", "this process can read the server's secret")
     if failure := status["pinning_failure"]:
-        yield Finding("warn", "L1 pinning", f"{failure}; raise the server's memory limit")
+        yield Finding("WARN", "L1 pinning", f"{failure}; raise the server's memory limit")
+    if attempts := status["turned_away_clients_total"]:
+        yield Finding("WARN", "turned away", turned_away_note(attempts))
     for row in status["engines"]:
         note = engine_note(row)
-        found = f"{row['label']} ({row['engine']}) is {row['state']}"
-        yield Finding("warn" if note else "ok", "engine", f"{found}: {note}" if note else found)
+        process = f", process {engine_process(row)}" if row["pid"] else ""
+        found = f"{row['served_name'] or row['label']} ({row['engine']}{process}) is {row['state']}"
+        is_well = row["state"] == "caching" and not note
+        yield Finding("ok" if is_well else "WARN", "engine", f"{found}: {note}" if note else found)
 
 
 def _gpu(address: Address | None) -> Iterator[Finding]:
@@ -132,7 +142,7 @@ def _gpu(address: Address | None) -> Iterator[Finding]:
     with contextlib.closing(Pinner(span, "the test pages")) as pinner:
         pinner.pin(0, device)
     if pinner.failure:
-        yield Finding("warn", "pinning", f"{pinner.failure}; free memory, or raise its limit")
+        yield Finding("WARN", "pinning", f"{pinner.failure}; free memory, or raise its limit")
     else:
         yield Finding("ok", "pinning", f"page-locked {size(_TEST_BYTES)}")
 
@@ -142,7 +152,7 @@ def _gpu(address: Address | None) -> Iterator[Finding]:
             yield _round_trip(address, "cuda_ipc", device)
             yield _round_trip(address, "mapped", device)
     except Error as error:
-        yield Finding("warn", "cuda_ipc route", f"not tried, as no test server started: {error}")
+        yield Finding("WARN", "cuda_ipc route", f"not tried, as no test server started: {error}")
 
 
 def _round_trip(address: Address, route: m.Route, device: "Device | None" = None) -> Finding:
@@ -167,7 +177,7 @@ def _round_trip(address: Address, route: m.Route, device: "Device | None" = None
             session.leave(Error("the check is over"))
     except Error as error:
         if device:
-            return Finding("warn", subject, f"workers will take another route: {error}")
+            return Finding("WARN", subject, f"workers will take another route: {error}")
         return Finding("FAIL", subject, str(error))
     copied = device or chosen.open_server
     return Finding("ok", subject, "a test copy came back intact" if copied else "L1 can be mapped")

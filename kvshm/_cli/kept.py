@@ -6,11 +6,21 @@ from collections.abc import Iterator
 
 from kvshm._cli.status import size
 from kvshm.shm_layout import segment
+from kvshm.shm_layout.errors import Error
 from kvshm.shm_layout.kept import Files
 
 
+def taken_bytes(name: str) -> int:
+    """The memory that a kept pool takes, or an error that lists the pools."""
+    pools = {files.name: files for files in _every()}
+    if name.strip() not in pools:
+        known = ", ".join(map(repr, pools)) or "none"
+        raise Error(f"there is no kept pool {name!r}; give --keep-l1 one of this host's: {known}")
+    return pools[name.strip()].taken_bytes()
+
+
 def kept_pools() -> Iterator[str]:
-    for files in Files.every() if segment.DIRECTORY.is_dir() else ():
+    for files in _every():
         try:
             state = (
                 "a server has it; stop that, then" if files.is_claimed() else "no server has it;"
@@ -24,3 +34,7 @@ def kept_pools() -> Iterator[str]:
         command = shlex.join(["rm", "-f", *map(str, filter(os.path.lexists, paths))])
         taken = size(files.taken_bytes())
         yield f"{files.name!r} takes {taken}, and {state} free it with: {command}"
+
+
+def _every() -> list[Files]:
+    return Files.every() if segment.DIRECTORY.is_dir() else []

@@ -1,5 +1,6 @@
 """`kvshm status` and `kvshm clear`."""
 
+import datetime
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from kvshm.transport.client.session import Session, ask_once
 from kvshm.transport.protocol import messages
 from kvshm.transport.protocol.address import DEFAULT_URL, Address
 
-Url = Annotated[str, Option(help="The server's address.")]
+Url = Annotated[str, Option(envvar="KVSHM_URL", help="The server's address.")]
 
 _OF_FILES = "weights", "draft", "load_format", "ignore_patterns", "model_loader_extra_config"
 _CLEAR_TIMEOUT_S = 24 * 3600  # L2 may be vast, and a session notices the server's death at once
@@ -31,14 +32,15 @@ def status(
     _print_table((), _summary(report))
     if report["transfers"]:
         print()
-        header = "ROUTE", "DIRECTION", "TRANSFERS", "BYTES", "MEAN TIME"
+        header: Sequence[str] = "ROUTE", "DIRECTION", "TRANSFERS", "BYTES", "MEAN TIME"
         _print_table(header, map(_traffic, report["transfers"]))
     if report["models"]:
         print()
         _print_table(("MODEL", "NAMESPACE", "CHUNKS", "SIZE"), map(_model, report["models"]))
     if report["engines"]:
         print()
-        _print_table(("MODEL", "ENGINE", "STATE", "NOTE"), map(_engine, report["engines"]))
+        header = "MODEL", "SERVED AS", "ENGINE", "PROCESS", "STATE", "NOTE"
+        _print_table(header, map(_engine, report["engines"]))
     if report["client_details"]:
         print()
         _print_table(("MODEL", "RANK", "ROUTE", "HIT RATE"), map(_client, report["client_details"]))
@@ -47,7 +49,8 @@ def status(
 def clear(
     url: Url = DEFAULT_URL,
     model: Annotated[
-        str | None, Option(metavar="LABEL", help="Only this model, as `status` names it.")
+        str | None,
+        Option(metavar="LABEL", help="Only this model: its label in `status`, or its served name."),
     ] = None,
     l2: Annotated[bool, Option("--l2", help="Delete the entries from L2 too.")] = False,
 ) -> None:
@@ -80,6 +83,17 @@ def _remedy(differences: list[dict[str, str]]) -> str:
     if differences and not by_content and all(x["setting"] in _OF_FILES for x in differences):
         return "if their weights are the same, set kvshm.weights to content in both"
     return ""
+
+
+def turned_away_note(attempts: int) -> str:
+    return (
+        f"{attempts:,} attempts to connect by clients of another release; "
+        "install the server's release of kvshm in them"
+    )
+
+
+def engine_process(row: dict[str, Any]) -> str:
+    return f"{row['pid']} on {row['host']}" if row["pid"] else "-"
 
 
 def size(size_bytes: float) -> str:
@@ -122,8 +136,14 @@ def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
         counts = ("written", "fetched", "dropped")
         moved = ", ".join(f"{report[f'l2_{w}_chunks_total']:,} {w}" for w in counts)
         health = "healthy" if report["l2_healthy"] else "failing (see the server's log)"
-        yield "L2", f"{health}; chunks: {moved}"
+        yield "L2", f"{report['l2']} is {health}; chunks: {moved}"
     yield "Clients", str(report["clients"])
+    if attempts := report["turned_away_clients_total"]:
+        yield "Turned away", turned_away_note(attempts)
+    yield "Eviction", report["eviction_policy"]
+    if report["keep_l1"]:
+        yield "Kept as", report["keep_l1"]
+    yield "Uptime", str(datetime.timedelta(seconds=int(report["uptime_seconds"])))
 
 
 def _what_memory_buys(curve: list[dict[str, Any]], asked_tokens: int, capacity_bytes: int) -> str:
@@ -145,7 +165,8 @@ def _model(row: dict[str, Any]) -> Sequence[object]:
 
 
 def _engine(row: dict[str, Any]) -> Sequence[object]:
-    return row["label"], row["engine"], row["state"], engine_note(row)
+    names = row["label"], row["served_name"] or "-", row["engine"], engine_process(row)
+    return *names, row["state"], engine_note(row)
 
 
 def _traffic(row: dict[str, Any]) -> Sequence[object]:

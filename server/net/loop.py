@@ -43,6 +43,7 @@ class Loop:
     """Binds the control socket when it is made, and serves it from `run`."""
 
     def __init__(self, address: Address, gid: int | None = None) -> None:
+        self.on_other_protocol: Callable[[str], None] = lambda reason: None
         self.control = ControlSocket(address, gid)
         self.address = self.control.address
         self._posted: collections.deque[Callable[[], None]] = collections.deque()
@@ -89,6 +90,8 @@ class Loop:
         try:
             requests = wire.decode_requests(frame)
         except Exception as error:
+            if isinstance(error, wire.OtherProtocol):
+                self.on_other_protocol(str(error))
             requests = []
             replies.add(0, refusal(error))
         for request in requests:

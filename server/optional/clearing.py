@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from kvshm.server.cache.index import Index, Work
 from kvshm.server.feature import Feature, Handler
-from kvshm.server.status.miss_analysis import MissAnalysis
-from kvshm.server.status.models import Models
+from kvshm.server.status.report import StatusReport
 from kvshm.server.tasks import Post, Task, in_steps
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import Clear, Done
@@ -24,10 +23,9 @@ _MAX_LISTED = 64
 class Clearing(Feature):
     """Answers `Clear`. It drops entries in steps, and then deletes their objects if asked to."""
 
-    def __init__(
-        self, index: Index, models: Models, misses: MissAnalysis, l2: "Tier | None", post: Post
-    ) -> None:
-        self._index, self._models, self._misses = index, models, misses
+    def __init__(self, index: Index, report: StatusReport, l2: "Tier | None", post: Post) -> None:
+        self._index, self._models, self._misses = index, report.models, report.misses
+        self._engines = report.engines
         self._l2, self._post = l2, post
 
     def handlers(self) -> Mapping[type, Handler]:
@@ -54,16 +52,21 @@ class Clearing(Feature):
         )
 
     def _namespaces(self, label: str) -> tuple[bytes, ...]:
-        """The namespaces of the model with this label, or an error that lists the labels."""
-        known = self._models.by_label()
+        """The namespaces of the model with this label or served name, or an error with all."""
+        by_label = self._models.by_label()
+        served = {
+            name: [namespace for each in labels for namespace in by_label.get(each, ())]
+            for name, labels in self._engines.labels_by_served_name().items()
+        }
+        known = {name: namespaces for name, namespaces in served.items() if namespaces} | by_label
         for typed in label, label.strip(), label.strip().rstrip("/"):
             if typed in known:
                 return tuple(known[typed])
         listed = ", ".join(map(repr, sorted(known)[:_MAX_LISTED])) or "none yet"
         more = f", and {len(known) - _MAX_LISTED} more" if len(known) > _MAX_LISTED else ""
         raise Error(
-            f"no model has the label {label!r}, so nothing was cleared; "
-            f"the known labels are: {listed}{more}"
+            f"no model has the label or served name {label!r}, so nothing was cleared; "
+            f"the known ones are: {listed}{more}"
         )
 
     def _sweep(self, namespaces: tuple[bytes, ...]) -> Work[int]:

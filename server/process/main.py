@@ -16,6 +16,7 @@ from kvshm.server.net.http import HttpServer
 from kvshm.server.net.loop import Loop
 from kvshm.server.process.signals import Signals
 from kvshm.server.runtime import ServerRuntime
+from kvshm.server.status.turned_away import TurnedAway
 from kvshm.shm_layout import key as key_module
 from kvshm.shm_layout import segment
 from kvshm.shm_layout.key import KeySegment
@@ -59,6 +60,8 @@ def run(config: Config, on_ready: Callable[[Address], None] = lambda address: No
         l1 = stack.enter_context(contextlib.closing(L1(key.epoch, config.pool_bytes, gid, kept)))
         service = assemble(config, key, l1, ServerRuntime(loop.post), keeper, l2_backend)
         stack.callback(service.close)
+        service.plug_in(turned_away := TurnedAway())
+        loop.on_other_protocol = turned_away.note
         if http:
             stack.enter_context(http.serving(key, service))
         l1.start_reserving(lambda: loop.post(service.grow))

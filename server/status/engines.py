@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kvshm.server.sessions import ServerSession
-from kvshm.transport.protocol.messages import EngineReport
+from kvshm.transport.protocol.messages import EngineReport, Origin
 
 _MAX_GONE = 32  # engines that have left, and whose entries may still be there
 _MAX_DIFFERENCES = 8
@@ -15,6 +15,7 @@ class _Engine(NamedTuple):
     label: str
     name: str
     report: EngineReport
+    origin: Origin
 
 
 class Engines:
@@ -26,10 +27,20 @@ class Engines:
     def describe(
         self, session: ServerSession, report: EngineReport, present: list[ServerSession]
     ) -> None:
-        self._by_session[session.number] = _Engine(session.label, session.engine, report)
+        self._by_session[session.number] = _Engine(
+            session.label, session.engine, report, session.origin
+        )
         numbers = {session.number for session in present}
         for number in [it for it in self._by_session if it not in numbers][:-_MAX_GONE]:
             del self._by_session[number]
+
+    def labels_by_served_name(self) -> dict[str, set[str]]:
+        """The models' labels that each name stands for, among the engines that are remembered."""
+        found: dict[str, set[str]] = {}
+        for engine in self._by_session.values():
+            if engine.origin.served_name:
+                found.setdefault(engine.origin.served_name, set()).add(engine.label)
+        return found
 
     def rows(self, present: list[ServerSession], in_l1: Collection[str]) -> list[dict[str, Any]]:
         """A row for each connected engine. `in_l1` names the engines that have entries there."""
@@ -42,7 +53,7 @@ class Engines:
         earlier = [it for it in self._by_session.values() if it.name in in_l1]
         # Two kinds of a model are enough for each of its engines to differ from one.
         kinds: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
-        for label, _, report in *here, *earlier:
+        for label, _, report, _ in *here, *earlier:
             own, known = report.settings, kinds[label]
             if own and (not known or (len(known) == 1 and _differences(own, known))):
                 known.append(own)
@@ -50,10 +61,13 @@ class Engines:
             {
                 "label": label,
                 "engine": name,
+                "served_name": origin.served_name,
+                "host": origin.host,
+                "pid": origin.pid,
                 **_state(report, workers[name]),
                 "differences": _differences(report.settings, kinds[label]),
             }
-            for label, name, report in here
+            for label, name, report, origin in here
         ]
 
 
@@ -61,7 +75,7 @@ def _scheduled_elsewhere(workers: dict[str, list[ServerSession]], known: set[str
     """The engines on several hosts that have only workers on this one."""
     report = EngineReport("caching", "its scheduler's host shows the state of the whole engine")
     return [
-        _Engine(first.label, name, report)
+        _Engine(first.label, name, report, first.origin)
         for name, (first, *_) in workers.items()
         if first.engine_ranks and name not in known
     ]

@@ -21,6 +21,7 @@ MAX_MODEL_LABELS = 32
 
 # Each is the status field of the same name.
 _HELP = {
+    "uptime_seconds": "Time since the server started.",
     "capacity_bytes": "Size of L1.",
     "ready_bytes": "Part of L1 whose pages are reserved.",
     "pinned_bytes": "Part of L1 that is page-locked for DMA.",
@@ -29,6 +30,7 @@ _HELP = {
     "chunks": "Chunks in L1.",
     "leased_chunks": "Chunks that a copy or a view keeps from eviction.",
     "clients": "Clients that have registered tensors.",
+    "turned_away_clients_total": "Attempts to connect by clients of another protocol.",
     "stored_chunks_total": "Chunks that clients have written.",
     "evicted_chunks_total": "Chunks evicted to make room.",
     "refused_chunks_total": "Chunks that a store offered and that did not fit.",

@@ -174,7 +174,9 @@ class MissAnalysis:
         for size, hit_tokens in enumerate(verdict.hit_by_size):
             self._loaded_tokens[size] += max(0, hit_tokens - own_tokens)
         counted, asked = verdict.hit, verdict.reason_ends[-1]
-        for reason, end in zip(REASONS, (min(own_tokens, asked), *verdict.reason_ends), strict=True):
+        for reason, end in zip(
+            REASONS, (min(own_tokens, asked), *verdict.reason_ends), strict=True
+        ):
             if end > counted:
                 self._missed_tokens[reason] += end - counted
                 counted = end

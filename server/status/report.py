@@ -4,7 +4,7 @@ import bisect
 import collections
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,10 +61,13 @@ class Traffic:
 class StatusReport(Feature):
     """The feature that counts lookups and transfers, and puts the status's fields together."""
 
-    def __init__(self, config: Config, cache: Cache, l1: L1, sessions: Sessions) -> None:
+    def __init__(
+        self, config: Config, cache: Cache, l1: L1, sessions: Sessions, clock: Callable[[], float]
+    ) -> None:
         self.engines, self.models, self.misses = Engines(), Models(), MissAnalysis(config, cache)
         cache.index.listeners.append(self.models)
         self._config, self._cache, self._l1, self._sessions = config, cache, l1, sessions
+        self._clock, self._started_at = clock, clock()
         self._lookup_tokens = 0
         self._hit_tokens = 0
         self._loaded_tokens = 0
@@ -130,6 +133,9 @@ class StatusReport(Feature):
         return {
             "release": RELEASE,
             "chunk_size": self._config.chunk_size,
+            "eviction_policy": self._config.policy_name,
+            "keep_l1": self._config.kept_name,
+            "uptime_seconds": round(self._clock() - self._started_at, 3),
             "capacity_bytes": self._l1.capacity_bytes,
             "ready_bytes": index.arena.size_bytes,
             "pinned_bytes": self._l1.pinner.pinned_bytes,

@@ -15,7 +15,7 @@ from tests.faults import raw
 from tests.faults.engine import PROMPT_TOKENS, Engine
 from tests.faults.raw import GUARDED, Raw
 from tests.faults.sandbox import Sandbox, assert_one_message, private_shm, url_of, visit
-from tests.support.servers import KVSHM, SMALL, run_kvshm
+from tests.support.servers import ANY_UPTIME, KVSHM, SMALL, run_kvshm
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
@@ -30,7 +30,7 @@ def test_without_the_secret_every_request_but_hello_is_refused(server, secret):
         for body in GUARDED:
             assert "secret" in peer.refusal(body)
         assert right not in wire.encode_replies([m.Reply(0, 0, peer.ask(m.Hello()))])
-        assert server.status() == before and before["chunks"] == 1
+        assert server.status() == before | ANY_UPTIME and before["chunks"] == 1
 
 
 def test_a_request_from_an_earlier_epoch_is_refused(server):

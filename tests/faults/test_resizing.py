@@ -24,10 +24,11 @@ from tests.faults.engine import (
 )
 from tests.faults.sandbox import Sandbox, assert_one_message, private_shm, server_command, url_of
 from tests.support.kept import files_of, unpacked
-from tests.support.servers import assert_refused, run_kvshm, wait_until
+from tests.support.servers import KVSHM, assert_refused, run_kvshm, wait_until
 
 full = pytest.mark.full
 MIB = 1 << 20
+KEPT = "--keep-l1", "main"
 
 
 @pytest.fixture
@@ -187,6 +188,15 @@ def test_a_refused_start_changes_no_byte(server, tmp_path, flags, message, size_
         usual = "--port", 0, "--http-port", 0, "--l1-size-gb", f"{size_mib}MiB", "--chunk-size", 64
         assert_refused(run_kvshm("server", *usual, "--keep-l1", server.kept_name, *flags), message)
     assert contents(server.kept_name) == before
+
+
+@full
+def test_doctor_counts_a_kept_pools_own_memory_towards_its_new_size(tmp_path):
+    with Sandbox(tmp_path, private_shm(100)) as box:
+        doctor = *KVSHM, "doctor", "--url", url_of(box.start_server(64, "--keep-l1", "main"))
+        for size, flags, code in ("90MiB", (), 1), ("90MiB", KEPT, 0), ("110MiB", KEPT, 1):
+            assert box.run(*doctor, "--l1-size-gb", size, *flags).returncode == code
+        assert_one_message(box.run(*doctor, "--keep-l1", "mian"), "no kept pool", "'main'")
 
 
 @full

@@ -13,7 +13,7 @@ import torch
 
 import kvshm
 from tests.ops.isolation import isolated
-from tests.support.servers import KVSHM, run_kvshm, wait_until
+from tests.support.servers import ANY_UPTIME, KVSHM, run_kvshm, wait_until
 
 
 @contextlib.contextmanager
@@ -36,12 +36,25 @@ def test_version_is_that_of_the_package():
     assert run_kvshm("--version").stdout == f"kvshm {version('kvshm')}\n"
 
 
+def test_the_environment_names_the_server_unless_a_flag_does(server):
+    for variable, flags in (server.url, ()), ("not an address", ("--url", server.url)):
+        result = run_kvshm("status", *flags, env=os.environ | {"KVSHM_URL": variable})
+        assert f" at {server.url}\n" in result.stdout, result.stderr
+
+
+def test_help_is_plain_text_with_every_flag_whole():
+    narrow = os.environ | {"COLUMNS": "40", "FORCE_COLOR": "1"}
+    text = run_kvshm("server", "--help", env=narrow).stdout
+    assert text.isascii() and "\x1b" not in text
+    assert {"--eviction-trigger-watermark", "--l1-size-gb", "--retained-share"} <= set(text.split())
+
+
 def test_status_shows_fill_and_each_clients_model_route_and_hit_rate(server):
     with warm_client(server, "org/llama"), warm_client(server, "qwen", "ring") as second:
         second.lookup(range(512))
         table = run_kvshm("status", "--url", server.url).stdout
         report = json.loads(run_kvshm("status", "--json", "--url", server.url).stdout)
-        assert report == second.stats()
+        assert report == second.stats() | ANY_UPTIME
     rows = [" ".join(line.split()) for line in table.splitlines()]
     assert "L1 256 KiB of 64 MiB used (0.4%)" in rows
     assert "Hit rate 60.0% of 2,560 tokens" in rows
@@ -54,7 +67,9 @@ def test_status_shows_an_l2(start_server, tmp_path):
     with warm_client(server, "model"):
         wait_until(lambda: server.status()["l2_written_chunks_total"] == 2)
     table = run_kvshm("status", "--url", server.url).stdout
-    assert re.search("^L2 +healthy; chunks: 2 written, 0 fetched, 0 dropped$", table, re.MULTILINE)
+    assert re.search(
+        "^L2 +.*/l2 is healthy; chunks: 2 written, 0 fetched, 0 dropped$", table, re.MULTILINE
+    )
 
 
 def test_a_clients_name_stays_text_in_the_table(server):
@@ -112,7 +127,7 @@ def test_doctor_passes_a_healthy_host_and_leaves_the_cache_as_it_was(server):
     with warm_client(server, "model"):
         before = server.status()
         result = run_kvshm("doctor", "--url", server.url)
-        assert server.status() == before
+        assert server.status() == before | ANY_UPTIME
     found = findings(result)
     assert result.returncode == 0, result.stdout
     for subject in "server", "shared segment", "mapped route", "ring route", "memory limit":
@@ -131,7 +146,7 @@ def test_doctor_finds_a_container_with_a_small_shm_of_its_own(server):
     command = isolated([*KVSHM, "doctor", "--url", server.url], network=False, shm="64m")
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 1
-    assert re.match("warn: .*64 MiB.*--shm-size", findings(result)["/dev/shm"])
+    assert re.match("WARN: .*64 MiB.*--shm-size", findings(result)["/dev/shm"])
     assert re.match("FAIL: .*not in this process's /dev/shm.*ipc=host", findings(result)["server"])
 
 

@@ -13,6 +13,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvshm.connector.vllm.compat import releases
 from kvshm.connector.vllm.settings import Settings
 from tests.faults.sandbox import visit
 from tests.l2.support import PATIENT, load, store
@@ -233,3 +234,12 @@ def test_every_metric_of_vllm_in_the_dashboard_and_the_rules_exists():
     result = subprocess.run(command, input="".join(lines), capture_output=True, text=True)
     # The colon is vLLM's own convention.
     assert not [line for line in result.stderr.splitlines() if "should not contain ':'" not in line]
+
+
+def test_the_engines_image_takes_a_known_vllm_and_its_check_and_address_hold():
+    """No Docker runs here, so this tries the parts of the file that can drift from the code."""
+    text = (DEPLOY / "Dockerfile.engine").read_text()
+    releases.check_version(re.search(r"^ARG VLLM_IMAGE=\S+:v(\S+)", text, re.MULTILINE)[1])
+    run(sys.executable, *shlex.split(re.search(r"^RUN python3 (-c .*)", text, re.MULTILINE)[1]))
+    (url,) = {re.search(r"^ENV KVSHM_URL=(.*)", it, re.MULTILINE)[1] for it in (text, DOCKERFILE)}
+    assert f'"--host", "{url}"' in DOCKERFILE

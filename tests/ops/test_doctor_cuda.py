@@ -27,5 +27,5 @@ def test_without_a_server_doctor_tries_ipc_with_one_of_its_own(nobody):
 def test_doctor_warns_when_the_server_cannot_open_a_workers_memory(server):
     stand_in.panel(server.process.pid).fail("cuIpcOpenMemHandle", stand_in.INVALID_VALUE)
     finding = findings(run_kvshm("doctor", "--url", server.url))["cuda_ipc route"]
-    assert finding.startswith("warn: workers will take another route")
+    assert finding.startswith("WARN: workers will take another route")
     assert "PID namespaces" in finding

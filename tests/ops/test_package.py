@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -34,12 +35,16 @@ def segments_of(url):
 def test_every_public_name_resolves_and_no_other_does():
     assert all(callable(getattr(kvshm, name)) for name in kvshm.__all__)
     assert not hasattr(kvshm, "Session")
+    assert kvshm.__version__ == version("kvshm")
 
 
 def test_serve_applies_its_arguments_and_leaves_nothing_on_close():
     with kvshm.serve(l1_size_gb="0.0625", chunk_size="32") as server:
         with kvshm.connect(server.url) as client:
             stats = client.stats()
+            assert client.chunk_size == 32
+            client.register([torch.zeros(2, 8)])
+            assert client.chunk_size == 32
         segments = segments_of(server.url)
         assert segments()
     assert (stats["capacity_bytes"], stats["chunk_size"]) == (64 << 20, 32)
@@ -70,6 +75,7 @@ def test_serve_applies_its_keywords(tmp_path, capfd):
     [
         ({"l1_size_gb": "big"}, "l1_size_gb is 'big'"),
         ({"l1_size_gb": None}, "l1_size_gb is None"),
+        ({"retained_share": 1.5}, "retained_share is 1.5; give a share"),
         ({"l1_size_gb": 0}, "l1_size_gb is 0.*at least"),
         ({"l1_size_gb": float("nan")}, "l1_size_gb is nan"),
         ({"l1_size_gb": 1e6}, "does not fit.*lower l1_size_gb"),
@@ -134,6 +140,12 @@ def test_the_example_shares_tensors_between_two_processes(tmp_path):
     command = [sys.executable, EXAMPLES / "share_tensors.py"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
     assert output == "stored 1024 tokens\nloaded 1024 tokens, every byte equal\n"
+
+
+def test_the_example_with_asyncio_shares_a_prefix(tmp_path):
+    command = [sys.executable, EXAMPLES / "serve_with_asyncio.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
+    assert output == "the first request loaded 0 tokens\nthe others loaded 768 768 768\n"
 
 
 @pytest.mark.full

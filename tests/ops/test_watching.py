@@ -1,9 +1,11 @@
 """What the status and the metrics say of misses, models and engines, and clearing one model."""
 
 import contextlib
+import re
 import urllib.request
 
 import pytest
+import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvshm.connector import attach
@@ -12,6 +14,7 @@ from kvshm.transport.protocol import messages as m
 from tests.l2 import endpoints
 from tests.l2.support import MAPPED, PATIENT, flushed
 from tests.ops.test_commands import findings
+from tests.support.kept import own_name
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
 from tests.support.servers import assert_refused, free_port, run_kvshm, wait_until
@@ -129,18 +132,19 @@ def test_engines_show_with_their_states_and_what_keeps_them_apart(watched):
     }
     with contextlib.ExitStack() as stack:
         for name, engine_report in standings.items():
-            register = m.Register("llama", name, engine_report=engine_report)
+            origin = m.Origin("chat", "node\n1", 41) if name == "reset" else m.Origin()
+            register = m.Register("llama", name, engine_report=engine_report, origin=origin)
             session = attach.attach_for_lookups(server.address, 20, register)
             stack.callback(session.leave, Error("over"))
         apart = "it shares nothing with another engine of this model, by max_model_len"
         assert table(server)[-5:-1] == [
-            f"llama short caching {apart} (512 here, 1024 there)",
-            f"llama long caching {apart} (1024 here, 512 there)",
-            r'llama reset private a "model"\\n\x1b[2J',
-            "llama workerless uncached 0 of its 2 workers are connected; see the engine's log",
+            f"llama - short - caching {apart} (512 here, 1024 there)",
+            f"llama - long - caching {apart} (1024 here, 512 there)",
+            r'llama chat reset 41 on node\n1 private a "model"\\n\x1b[2J',
+            "llama - workerless - uncached 0 of its 2 workers are connected; see the engine's log",
         ]
         doctor = run_kvshm("doctor", "--url", server.url)
-        assert findings(doctor)["engine"].startswith("warn: llama (workerless) is uncached: 0 of")
+        assert findings(doctor)["engine"].startswith("WARN: llama (workerless) is uncached: 0 of")
         counts = {name[1:]: n for name, n in scrape().items() if "kvshm_engines" in name[0]}
         assert counts == {("caching",): 2, ("private",): 1, ("uncached",): 1, (): 2}
     wait_until(lambda: not server.status()["engines"])
@@ -157,6 +161,40 @@ def test_one_model_is_cleared_and_an_unknown_label_clears_nothing(server):
     assert [row["label"] for row in server.status()["models"]] == [ODD, "org/llama-2"]
     assert hits(server, "org/llama", "org/llama-2", ODD) == [0, 512, 512]
     assert server.status()["missed_tokens"]["cleared"] == 512
+
+
+def test_a_model_is_cleared_by_its_served_name_unless_a_label_reads_the_same(server):
+    fill(server, "org/llama", "org/qwen", "mistral")
+    with contextlib.ExitStack() as stack:
+        for label, served_name in ("org/llama", "chat"), ("org/qwen", "mistral"):
+            report, origin = m.EngineReport("caching"), m.Origin(served_name)
+            register = m.Register(label, label, engine_report=report, origin=origin)
+            session = attach.attach_for_lookups(server.address, 20, register)
+            stack.callback(session.leave, Error("over"))
+        assert_refused(clear(server, "--model", "cat"), "nothing was cleared.*'chat'")
+        for name in "chat", "mistral":
+            assert clear(server, "--model", name).stdout == "cleared 2 chunks\n"
+    assert hits(server, "org/llama", "org/qwen", "mistral") == [0, 512, 0]
+
+
+def test_the_status_tells_of_the_server_itself_and_of_clients_of_another_release(start_server):
+    with own_name() as name:
+        server = start_server("--keep-l1", name, "--eviction-policy", " Adaptive")
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.rcvtimeo = 20_000
+            socket.connect(server.url)
+            for frame in b"kvshm\x04\x90", b"not kvshm at all", b"kvshm\x04\x90":
+                socket.send(frame)
+                socket.recv()
+        status, lines = server.status(), table(server)
+        doctor = run_kvshm("doctor", "--url", server.url)
+    assert (status["eviction_policy"], status["keep_l1"]) == ("adaptive", name)
+    assert 0 < status["uptime_seconds"] < server.status()["uptime_seconds"] < 600
+    assert lines[-5].startswith("Turned away 2 attempts to connect by clients of another release")
+    assert lines[-4:-2] == ["Eviction adaptive", f"Kept as {name}"]
+    assert re.fullmatch("Uptime 0:0.:..", lines[-2])
+    assert findings(doctor)["turned away"].startswith("WARN: 2 attempts")
+    assert server.log.count("turned a client away") == 1
 
 
 def check_clearing_l2(server):

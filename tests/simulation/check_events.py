@@ -104,6 +104,21 @@ def test_what_is_lost_is_withdrawn_in_the_next_step(host, loss, monkeypatch):
     assert not router.blocks()
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_kept_pools_chunks_stay_announced_only_while_the_chunk_size_stays(host, factor):
+    engine, router = watch(host)
+    serve(engine)
+    kept = host.cache.index.entries
+    host.chunk_tokens *= factor
+    host.start()
+    host.cache.index.entries = kept  # all that the feed reads of an adopted pool
+    for _ in range(40):
+        host.pass_time(0.1)
+    step_once(engine)
+    run(engine)
+    assert router.blocks() == (BLOCKS if factor == 1 else set())
+
+
 @pytest.mark.parametrize("doubt", ["gap", "vllm's own reset"])
 def test_what_is_still_there_after_a_doubt_is_announced_again(host, doubt, monkeypatch):
     monkeypatch.setattr(removals, "MAX_REMOVALS", 2)

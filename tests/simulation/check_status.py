@@ -1,5 +1,8 @@
 """What the server's status and vLLM's metrics learn of an engine's state."""
 
+from os import getpid
+from socket import gethostname
+
 import pytest
 
 from tests.simulation.configs import Layer  # isort: skip (it sets vLLM's environment)
@@ -70,6 +73,12 @@ def test_the_workers_of_an_uncached_engine_keep_nothing_of_the_servers(host, opt
     serve(engine)
     host.pass_time(0.1)
     assert not has_workers()
+
+
+def test_an_engine_shows_its_served_name_host_and_process(host):
+    start(host, sections={"model_config": {"served_model_name": "chat"}})
+    (row,) = rows(host)
+    assert [row["served_name"], row["host"], row["pid"]] == ["chat", gethostname(), getpid()]
 
 
 def test_an_engine_on_an_unknown_release_shows_on_the_server(host, monkeypatch):

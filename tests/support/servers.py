@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import ANY
 
 from kvshm.shm_layout import key, segment
 from kvshm.transport.client.channel import greet
@@ -18,6 +19,7 @@ from kvshm.transport.protocol import messages
 from kvshm.transport.protocol.address import Address
 
 KVSHM = [sys.executable, "-m", "kvshm"]
+ANY_UPTIME = {"uptime_seconds": ANY}  # all that changes in the status of an idle server
 SMALL = ("server", "--port", 0, "--http-port", 0, "--l1-size-gb", 0.0625)
 
 

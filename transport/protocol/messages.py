@@ -106,6 +106,14 @@ class EngineReport(Struct, frozen=True, array_like=True):
     settings: Annotated[dict[Label, Label], Meta(max_length=MAX_SETTINGS)] = {}
 
 
+class Origin(Struct, frozen=True, array_like=True):
+    """How an operator finds an engine's process."""
+
+    served_name: Label = ""  # the model's, in the engine's API
+    host: Label = ""
+    pid: Count = 0  # in its own container
+
+
 class Allocation(Struct, array_like=True):
     handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
     size_bytes: Count
@@ -143,6 +151,7 @@ class Register(Message):
     runs_dma: bool = False  # the client does, so its writes may land even after its death
     engine_report: EngineReport | None = None  # from an engine's scheduler
     engine_ranks: Count = 0  # on all hosts; from a worker of an engine that may have several
+    origin: Origin = Origin()
 
 
 class Describe(Message):

@@ -23,6 +23,10 @@ _replies = msgspec.msgpack.Decoder(Annotated[list[Reply], _TOGETHER])
 _bodies: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(Body)
 
 
+class OtherProtocol(Error):
+    """The peer is of another release of kvshm."""
+
+
 def encode_requests(
     requests: Iterable[tuple[Body, int]], epoch: int, secret: bytes, session: int
 ) -> Iterator[bytes]:
@@ -67,7 +71,7 @@ def _unwrap(frame: bytes) -> memoryview:
     if frame.startswith(_PREFIX):
         return memoryview(frame)[len(_PREFIX) :]
     if frame.startswith(_MAGIC) and len(frame) > len(_MAGIC):
-        raise Error(
+        raise OtherProtocol(
             f"the peer speaks kvshm protocol {frame[len(_MAGIC)]} and this side protocol "
             f"{messages.VERSION}; install the same kvshm release on both sides"
         )

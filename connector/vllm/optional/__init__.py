@@ -8,8 +8,8 @@ from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.optional.resume_points import DraftWindows, RecurrentStates
 from kvshm.connector.vllm.optional.retention import Retentions
-from kvshm.connector.vllm.optional.untested_requests import UntestedRequests
 from kvshm.connector.vllm.optional.tallies import Tallies
+from kvshm.connector.vllm.optional.untested_requests import UntestedRequests
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.settings import Settings
 

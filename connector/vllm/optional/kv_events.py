@@ -62,6 +62,7 @@ class KVEvents(Feature):
         self._leaving = collections.deque[_Chunk]()  # no longer announced, and not yet withdrawn
         self._session: Any = None  # whose feed that is
         self._changes = self._namespaces.changes
+        self._chunk_tokens: int | None = None  # the server's
         self._events: list[Any] = []
         self._has_warned = False
 
@@ -112,6 +113,10 @@ class KVEvents(Feature):
         """Start over after a reset or the end of a session. A stall of the server loses nothing."""
         if self._changes != self._namespaces.changes:  # all earlier entries are out of reach
             self._changes = self._namespaces.changes
+            self._start_over()
+            self._doubted = {}
+        if (chunk_tokens := self._lookups.chunk_tokens) not in (None, self._chunk_tokens):
+            self._chunk_tokens = chunk_tokens  # a kept pool may have the old chunks, but none hits
             self._start_over()
             self._doubted = {}
         if self._session and self._session.ended:

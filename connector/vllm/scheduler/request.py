@@ -21,7 +21,13 @@ from kvshm.connector.lookups import Lookups, PendingAnswer
 from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.stamps import Stamp
-from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retention, UncachedReason
+from kvshm.transport.protocol.messages import (
+    KEY_BYTES,
+    Lookup,
+    Namespace,
+    Retention,
+    UncachedReason,
+)
 
 _STALE_S = 0.5  # a request that waited longer than this is looked up again
 

@@ -41,7 +41,8 @@ spec:
             - --kv-transfer-config
             - >-
               {"kv_connector": "KVShmConnector", "kv_role": "kv_both",
-              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock"}}
+              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock",
+              "kvshm.weights": "content"}}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
           resources:
@@ -81,7 +82,8 @@ spec:
             - --kv-transfer-config
             - >-
               {"kv_connector": "KVShmConnector", "kv_role": "kv_both",
-              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock"}}
+              "kv_connector_extra_config": {"kvshm.host": "ipc:///dev/shm/kvshm.sock",
+              "kvshm.weights": "content"}}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
           resources:

@@ -9,7 +9,16 @@ from benchmarks.support import parts
 from benchmarks.support.remote import ROOT, Process
 
 # These print their own results, which are kept as text.
-SCRIPTS = "pipeline", "planning", "weights", "scheduler_step", "l2", "eviction", "gpu"
+SCRIPTS = (
+    "pipeline",
+    "planning",
+    "weights",
+    "scheduler_step",
+    "l2",
+    "l2_first_token",
+    "eviction",
+    "gpu",
+)
 
 
 def main():

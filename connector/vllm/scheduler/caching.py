@@ -84,6 +84,7 @@ class CachingScheduler(UncachedScheduler):
             self._leaders,
             self.features,
             self.clock,
+            self.prefill_speed,
         )
         self.stores = Stores(manager, self.namespaces, self._eligibility, self.jobs, self.features)
         self._report_state()

@@ -4,6 +4,7 @@ The lookup goes out when the request arrives. When vLLM asks about the request, 
 an offer of tokens. If vLLM takes the offer, it allocates blocks, and a job loads into them.
 """
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.leaders import Leaders
 from kvshm.connector.vllm.scheduler.namespaces import Namespaces
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
+from kvshm.connector.vllm.scheduler.prefill_speed import PrefillSpeed
 from kvshm.connector.vllm.scheduler.request import PendingLookup, Phase, RequestKeys, RequestState
 from kvshm.transport.protocol.messages import Lookup
 
@@ -30,7 +32,9 @@ class Loads:
         leaders: Leaders,
         features: Sequence[Feature],
         clock: Callable[[], float],
+        prefill_speed: PrefillSpeed,
     ) -> None:
+        self._prefill_speed = prefill_speed
         self._role, self._lookups, self._namespaces = role, lookups, namespaces
         self._admission, self._jobs, self._leaders, self._clock = admission, jobs, leaders, clock
         self._features = features
@@ -69,7 +73,10 @@ class Loads:
         chunks = (state.local_tokens + tokens) // keys.blocks.chunk_tokens
         keys.stored_chunks = keys.computed_chunks = chunks
         if planned := keys.blocks.destinations(request, tables, state.local_tokens, chunks):
-            self._jobs.add_load(request.request_id, *planned, tokens, keys.adapter)
+            retrieve, block_ids = planned
+            # On another host of the engine, this is the first that the server hears of the hit.
+            retrieve.prefill_tokens_per_s = self._prefill_speed.tokens_per_s or 0.0
+            self._jobs.add_load(request.request_id, retrieve, block_ids, tokens, keys.adapter)
             self._leaders.add(state, keys, tokens)
 
     def _lookup_for(self, state: RequestState, keys: RequestKeys) -> PendingLookup:
@@ -81,5 +88,17 @@ class Loads:
             lookup = Lookup(blocks.namespace, blocks.keys(request, chunks), wait_s=wait_s)
             lookup.ticket = state.ticket
             lookup.is_held = any(feature.defers_stores(state) for feature in self._features)
+            if self._prefill_speed.tokens_per_s and self._lookups.has_l2:
+                lookup.prefill_tokens_per_s = self._prefill_speed.tokens_per_s
+                lookup.own_tokens = _own_hit_chunks(request, keys, chunks) * blocks.chunk_tokens
             keys.lookup = PendingLookup(self._lookups, lookup)
         return keys.lookup
+
+
+def _own_hit_chunks(request: Any, keys: RequestKeys, chunks: int) -> int:
+    """About how many of a request's first chunks vLLM's own cache has, by a few probes."""
+
+    def lacks(chunk: int) -> bool:
+        return not all(keys.blocks.in_vllms_cache(request, range(chunk, chunk + 1)))
+
+    return bisect.bisect_left(range(chunks), True, key=lacks)

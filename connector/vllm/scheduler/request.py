@@ -51,7 +51,10 @@ class PendingLookup:
 
     def send(self) -> None:
         if self._found_chunks is not None:
-            self._lookup = replace(self._lookup, repeated=True, wait_s=0.0)
+            # The request does not wait for this answer, so the server should not hold it back.
+            self._lookup = replace(
+                self._lookup, repeated=True, wait_s=0.0, prefill_tokens_per_s=0.0
+            )
         if self.asked_chunks:
             self._answer = self._lookups.send(self._lookup)
 

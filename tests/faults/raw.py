@@ -73,6 +73,7 @@ GUARDED = [
     m.Describe(m.EngineReport("caching")),
     m.Probe(),
     m.Heartbeat(),
+    m.Tally([(1, 16)], {"engine": 1}),
     m.Lookup(NAMESPACE, keys(1)),
     store(2),
     m.Announce(store(2)),

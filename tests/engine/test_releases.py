@@ -103,7 +103,8 @@ def test_an_unknown_release_serves_and_caches_only_if_told_to(
     options = ENGINE_OPTIONS | {"kv_transfer_config": connector(server.url)}
     with host.fork() as engine:
         engine.call(start_as, version, variables, llama, options)
-        assert ["KVSHM_UNTESTED_VLLM" in line for line in engine.warnings] == [True] * (not hit)
+        (line,) = engine.warnings
+        assert ("is untested" if hit else "KVSHM_UNTESTED_VLLM") in line
         _, second = engine.ask(prompt(0)), engine.ask_afresh(prompt(0))
     assert second.cached_tokens == hit
     assert same_output(second, uncached.ask(prompt(0)))

@@ -1,8 +1,9 @@
-"""Real vLLM on the CPU: time to first token, cold and on each kind of hit, with real weights."""
+"""Real vLLM and weights on the CPU: the first token on each kind of hit, and the time saved."""
 
 import contextlib
 import importlib.metadata
 import random
+import statistics
 import time
 from functools import partial
 
@@ -48,12 +49,19 @@ def measure(options):
                 engine.generate([prompt], _OUTPUT_TOKENS)
                 turns[name] = partial(engine.checked, [prompt], 1, hit_tokens, expected)
         first_token = {PLAIN: [cold_s, *(plain.generate([prompt], 1)[0] for _ in range(2))]}
-        first_token |= parts.take_turns(turns, hit_rounds, warm_rounds=1)
+        parts.take_turns(turns, 1)  # to warm up
+        saved_before_s = server.status()["saved_seconds_total"]
+        first_token |= parts.take_turns(turns, hit_rounds)
+        saved_s = server.status()["saved_seconds_total"] - saved_before_s
     return {
         "model": options.model,
         "vllm": version,
         "hit_tokens": hit_tokens,
         "prompt_tokens": len(prompt),
+        "saved_s": {
+            "estimated": saved_s / hit_rounds,
+            "measured": statistics.mean(first_token[PLAIN]) - statistics.mean(first_token[KVSHM]),
+        },
         "first_token_s": {name: summarize(seconds) for name, seconds in first_token.items()},
     }
 
@@ -124,12 +132,18 @@ def _prompt(chunked_tokens):
 
 def tables(result):
     first = [[name, spread(summary, 1e3)] for name, summary in result["first_token_s"].items()]
+    estimated_s, measured_s = result["saved_s"]["estimated"], result["saved_s"]["measured"]
     return [
         Table(
             f"Time to first token: {result['model']}, {result['hit_tokens']} of "
             f"{result['prompt_tokens']} tokens cached",
             ["", "ms, median (quartiles)"],
             first,
+        ),
+        Table(
+            "The time that one hit saves",
+            ["By the server's status, ms", f"{PLAIN} less {KVSHM}, ms", "Ratio"],
+            [[estimated_s * 1e3, measured_s * 1e3, estimated_s / measured_s]],
         ),
     ]
 

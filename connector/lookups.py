@@ -8,7 +8,7 @@ socket of its own for this and reads it itself, so no other thread needs the GIL
 
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvshm.connector.link import Link
 from kvshm.shm_layout.errors import Error
@@ -35,6 +35,9 @@ class PendingAnswer:
     wait_s: float = 0.0  # for which the server may keep it back
     chunks: int | None = None  # None until it has come; 0 if it was refused or never came
     branch_chunks: int = 0
+    l2_chunks: int = 0  # the last so many of `chunks`
+    l2_wait_s: float = 0.0
+    misses: list[tuple[str, int]] = field(default_factory=list)
     changes: m.Changes | None = None
 
 
@@ -81,7 +84,7 @@ class Lookups:
             was_sent = self._send(m.Describe(engine_report), 0.0)
             self._described = described if was_sent else None
 
-    def tell(self, notice: m.Announce | m.Tally | m.Retain | m.EndRetention) -> None:
+    def tell(self, notice: m.Announce | m.Spared | m.Tally | m.Retain | m.EndRetention) -> None:
         """Send a request whose answer nobody waits for."""
         self._send(notice, 0.0)
 
@@ -202,6 +205,8 @@ class Lookups:
             else:
                 done = session.unpack(reply, m.Done)
                 answer.chunks, answer.branch_chunks = done.chunks, done.branch_chunks
+                answer.l2_chunks, answer.l2_wait_s = done.l2_chunks, done.l2_wait_s
+                answer.misses = done.misses
         except Refused as refusal:
             reason = str(refusal)
             if reason == m.NO_SESSION:

@@ -18,7 +18,9 @@ from kvshm.server.optional.retentions import Retentions
 from kvshm.server.runtime import ServerRuntime
 from kvshm.server.service import Service
 from kvshm.server.sessions import Sessions
+from kvshm.server.status.lookup_reasons import LookupReasons
 from kvshm.server.status.report import StatusReport
+from kvshm.server.status.time_saved import TimeSaved
 from kvshm.server.tasks import Post
 from kvshm.shm_layout.key import KeySegment
 
@@ -54,6 +56,8 @@ def assemble(
     l2 = _tier(config, l2_backend, cache, l1, runtime.post) if l2_backend else None
     if l2:
         service.plug_in(l2)
+    service.plug_in(LookupReasons(report.misses))
+    service.plug_in(TimeSaved(sessions, has_l2=l2 is not None))
     service.plug_in(Clearing(cache.index, report, l2, runtime.post))
     return service
 

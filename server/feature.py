@@ -39,6 +39,9 @@ class Feature:
         """Return a pause to make a lookup or a load wait for entries that may yet arrive."""
         return None
 
+    def add_to_answer(self, session: ServerSession, lookup: m.Lookup, answer: m.Done) -> None:
+        """A lookup's answer is about to go out. A feature may fill in fields of its own."""
+
     def looked_up(self, session: ServerSession, lookup: m.Lookup, chunks: int) -> None:
         """A lookup has been answered with a hit of so many chunks."""
 

@@ -147,7 +147,10 @@ class Service:
         session = self.sessions.active(number)
         yield from self._before_reading(session, lookup)
         chunks = self.cache.lookup(lookup.namespace, lookup.keys, lookup.repeated)
-        yield m.Done(chunks, branch_chunks=self.cache.branch_chunks(lookup, chunks))
+        answer = m.Done(chunks, branch_chunks=self.cache.branch_chunks(lookup, chunks))
+        for feature in self._features:
+            feature.add_to_answer(session, lookup, answer)
+        yield answer
         for feature in self._features:
             feature.looked_up(session, lookup, chunks)
 

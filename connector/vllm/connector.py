@@ -215,9 +215,13 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         self.scheduler_side.update_connector_output(connector_output)
 
     @guarded(lambda: (False, None))
-    def request_finished(self, request: manifest.Request, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(
+        self, request: manifest.Request, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        params = self.scheduler_side.reply_params(request)
         self.scheduler_side.request_finished(request)
-        return False, None  # vLLM may free the blocks, since jobs take references of their own
+        # vLLM may free the blocks, since jobs take references of their own.
+        return False, params or None
 
     request_finished_all_groups = request_finished
 

@@ -108,7 +108,7 @@ _SERVER_FLAGS = {
     "max_local_cpu_size": "--l1-size-gb",
 }
 _KEYS = (*_PARSERS, *_NOT_NEEDED, *_REFUSED_IF_ON)
-_REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens", "retain_s")
+_REQUEST_KEYS = ("skip_save", "skip_load", "max_offload_tokens", "retain_s", "explain")
 _NOT_NEEDED_IN_A_REQUEST = {
     "cached_token_stats": (
         "with --enable-prompt-tokens-details, vLLM reports a request's cached tokens in its usage"
@@ -199,6 +199,7 @@ class RequestOptions:
     max_offload_tokens: int | None = None
     retain_s: float = 0.0
     tags: str = ""  # requests share entries only if these are equal
+    explain: bool = False
 
     @classmethod
     def parse(cls, params: Mapping[str, Any] | None) -> "RequestOptions":
@@ -225,6 +226,7 @@ class RequestOptions:
             min(read("max_offload_tokens", parse_count), default=None),
             min(read("retain_s", parse_retention), default=0.0),
             _tags(params or {}),
+            any(read("explain", parse_flag)),
         )
 
 

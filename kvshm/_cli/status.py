@@ -111,6 +111,10 @@ def printable(text: object) -> str:
 def _summary(report: dict[str, Any]) -> Iterable[tuple[str, str]]:
     capacity, used = report["capacity_bytes"], report["used_bytes"]
     yield "Loaded", f"{report['loaded_tokens_total']:,} tokens"
+    if saved_s := report["saved_seconds_total"]:
+        l2_s = report.get("l2_saved_seconds_total")
+        from_l2 = "" if l2_s is None else f", {_seconds(l2_s)} of it from L2"
+        yield "Time saved", f"about {_seconds(saved_s)} of prefill{from_l2}"
     yield "Hit rate", _hit_rate(report["hit_tokens_total"], report["lookup_tokens_total"])
     missed = [f"{count:,} {why}" for why, count in report["missed_tokens"].items() if count]
     if missed:
@@ -181,6 +185,10 @@ def _client(row: dict[str, Any]) -> Sequence[object]:
 
 def _hit_rate(hit: int, asked: int) -> str:
     return f"{_share(hit, asked)} of {asked:,} tokens" if asked else "no lookups yet"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _share(part: int, whole: int) -> str:

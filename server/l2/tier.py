@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvshm.server.cache.cache import Cache, Lease, hit_chunks, is_whole
 from kvshm.server.cache.keys import Prefixes, key_prefixes
@@ -20,11 +21,18 @@ from kvshm.server.l2.writer import Writer
 from kvshm.server.sessions import ServerSession
 from kvshm.server.tasks import Pause, Post, Steps, when_done
 from kvshm.shm_layout.errors import Error
-from kvshm.transport.protocol.messages import KEY_BYTES, Lookup, Namespace, Retrieve, Store
+from kvshm.transport.protocol.messages import KEY_BYTES, Done, Lookup, Namespace, Retrieve, Store
 
 log = logging.getLogger(__name__)
 
 FLUSH_S = 5.0
+
+
+class _Arrival(NamedTuple):
+    """What L1 alone had of a lookup, and when."""
+
+    hit_chunks: int
+    time: float
 
 
 class Tier(Feature):
@@ -34,6 +42,7 @@ class Tier(Feature):
         self._backend = backend
         self._cache, self._health, self._post = cache, Health(), post
         self._closed_to: Prefixes[bytes] | None = None  # the namespaces that are being cleared
+        self._arrivals: dict[int, _Arrival] = {}  # by the id of each lookup that waits for L2
         self._writer = Writer(backend, self._health, cache, l1.pool.array)
         self._reader = Reader(backend, self._health, cache, l1, post, config.l2_wait_s)
         self._is_deadline_flat = config.l2_deadline_s is not None
@@ -46,14 +55,23 @@ class Tier(Feature):
 
     def before_reading(self, session: ServerSession, request: Lookup | Retrieve) -> Pause | None:
         namespace, keys = request.namespace, request.keys
-        if hit_chunks(namespace, self._cache.table(namespace, keys)) * KEY_BYTES == len(keys):
+        in_l1 = hit_chunks(namespace, self._cache.table(namespace, keys))
+        if in_l1 * KEY_BYTES == len(keys):
             return None
         if self._closed_to and self._closed_to.match(key_prefixes(namespace)[0]):
             return None
         prefill = None
         if request.prefill_tokens_per_s and not self._is_deadline_flat:
             prefill = Prefill(session.number, request.prefill_tokens_per_s, request.own_tokens)
+        if isinstance(request, Lookup):
+            self._arrivals[id(request)] = _Arrival(in_l1, time.monotonic())
         return functools.partial(self._fetch, namespace, keys, prefill)
+
+    def add_to_answer(self, session: ServerSession, lookup: Lookup, answer: Done) -> None:
+        arrival = self._arrivals.pop(id(lookup), None)
+        if arrival and answer.chunks > arrival.hit_chunks:
+            answer.l2_chunks = answer.chunks - arrival.hit_chunks
+            answer.l2_wait_s = time.monotonic() - arrival.time
 
     def _fetch(
         self, namespace: Namespace, keys: bytes, prefill: Prefill | None, then: Callable[[], None]

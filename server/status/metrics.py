@@ -37,6 +37,8 @@ _HELP = {
     "lookup_tokens_total": "Tokens looked up, in whole chunks.",
     "hit_tokens_total": "Tokens that lookups found.",
     "loaded_tokens_total": "Tokens copied out or viewed, once for all ranks.",
+    "saved_seconds_total": "Estimated prefill time that loads have spared, less their own time.",
+    "l2_saved_seconds_total": "The part of the time saved that came from L2.",
     "l2_healthy": "0 while reading or writing L2 is failing.",
     "l2_used_bytes": "Size of the objects in an L2 directory.",
     "l2_queued_chunks": "Chunks that wait to be written to L2.",

@@ -69,15 +69,19 @@ class MissAnalysis:
         self.catch_up()
         return {it: self._missed_tokens[it] for it in REASONS if it in self._missed_tokens}
 
-    def why_hit_ends(self, lookup: Lookup, hit: int) -> str | None:
-        """The reason for the first chunk after a hit, if any. Ask before `looked_up`."""
+    def misses_of(self, lookup: Lookup, hit: int) -> list[tuple[str, int]]:
+        """Each reason after a hit, and the chunk before which it ends. Ask before `looked_up`."""
         self.catch_up()
         prefixes = key_prefixes(lookup.namespace)
         path = self._history.runs.walk(prefixes[0], lookup.keys)
         present = max(self._present(prefix, lookup.keys, hit) for prefix in prefixes)
         verdict = self._judge(lookup, prefixes[0], path, hit, present)
-        ends = zip(REASONS[1:], verdict.reason_ends, strict=True)
-        return next((reason for reason, end in ends if end > verdict.hit), None)
+        misses = []
+        for reason, end_tokens in zip(REASONS[1:], verdict.reason_ends, strict=True):
+            if (end := end_tokens // lookup.namespace.chunk_tokens) > hit:
+                misses.append((reason, end))
+                hit = end
+        return misses
 
     def looked_up(
         self, lookup: Lookup, prefixes: tuple[bytes, ...], hit: int, session: int = 0

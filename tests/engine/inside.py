@@ -15,6 +15,7 @@ class Reply:
     tokens: list[int]
     logprobs: list[float]
     prompt_logprobs: list[float]
+    params: dict | None = None  # its `kv_transfer_params`
 
 
 def start(model, **options):
@@ -61,6 +62,7 @@ def generate(prompts, lora=None, salt=None, options=None, **sampling):
                 list(completion.token_ids),
                 _chosen(completion.token_ids, completion.logprobs),
                 _chosen(output.prompt_token_ids, output.prompt_logprobs),
+                output.kv_transfer_params,
             )
         )
     return replies

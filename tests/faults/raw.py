@@ -74,6 +74,7 @@ GUARDED = [
     m.Probe(),
     m.Heartbeat(),
     m.Tally([(1, 16)], {"engine": 1}),
+    m.Spared(1.0, 0.0, 0.0),
     m.Lookup(NAMESPACE, keys(1)),
     store(2),
     m.Announce(store(2)),

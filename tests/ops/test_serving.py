@@ -126,12 +126,12 @@ def metric(base_url, name):
 
 def complete(engine_http, tokens):
     body = {"model": "tiny", "prompt": tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"logprobs": 0, "return_token_ids": True}
+    body |= {"logprobs": 0, "return_token_ids": True, "kv_transfer_params": {"kvshm.explain": True}}
     answer = json.loads(fetch(engine_http + "/v1/completions", body))
     (choice,), details = answer["choices"], answer["usage"]["prompt_tokens_details"] or {}
     assert len(choice["token_ids"]) == 16
-    logprobs = choice["logprobs"]["token_logprobs"]
-    return Reply(details.get("cached_tokens") or 0, choice["token_ids"], logprobs, [])
+    logprobs, params = choice["logprobs"]["token_logprobs"], answer["kv_transfer_params"]
+    return Reply(details.get("cached_tokens") or 0, choice["token_ids"], logprobs, [], params)
 
 
 def complete_afresh(engine_http, prompts):
@@ -167,7 +167,8 @@ def test_vllm_serve_hits_and_outlives_the_server(server, tmp_path):
         cold = complete_afresh(http, prompts)
         wait_until(lambda: server.status()["chunks"] == 12)
         warm = complete_afresh(http, prompts)
-        assert server.status()["loaded_tokens_total"] == 4 * 768
+        explained = sum(reply.params["kvshm"]["loaded_tokens"] for reply in cold + warm)
+        assert server.status()["loaded_tokens_total"] == explained == 4 * 768
         wait_until(lambda: metric(http, "vllm:kvshm_load_tokens_total") == 4 * 768)
         assert "answering to the name LMCacheMPConnector" in engine_log()
         server.kill()
@@ -175,6 +176,7 @@ def test_vllm_serve_hits_and_outlives_the_server(server, tmp_path):
         wait_until(lambda: "running uncached" in engine_log())
     assert [reply.cached_tokens for reply in cold + warm + alone] == [0] * 4 + [768] * 4 + [0] * 4
     assert all(map(same_output, warm + alone, cold * 2))
+    assert [reply.params["kvshm"]["reason"] for reply in cold + warm] == ["new"] * 4 + [None] * 4
 
 
 @pytest.mark.full

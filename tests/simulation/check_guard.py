@@ -44,6 +44,7 @@ PARTS = (
     *(admission.Admission, blocks.Blocks, eligibility.Eligibility, loads.Loads),
     *(namespaces.Namespaces, stamping.Stamping, stores.Stores, stats.Recorder),
     leaders.Leaders,
+    *(optional.Explanations, optional.SparedPrefill),
     *(optional.KVEvents, optional.LazyStores, optional.Retentions),
 )
 _HANDS_OVER = "uncached", "report", "close"  # these run after the fault

@@ -51,3 +51,12 @@ class WithinTheStep(_Member):
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return (request.kv_transfer_params or {}).get("loads", 0), False
+
+
+class Replying(_Member):
+    """Returns parameters of its own, as a prefill node's NIXL does."""
+
+    def request_finished(self, request, block_ids):
+        return False, {"remote_host": "there"}
+
+    request_finished_all_groups = request_finished

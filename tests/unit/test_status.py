@@ -109,7 +109,7 @@ def test_the_reason_why_a_hit_ends_counts_nothing():
     pool.store([1, 2])
     pool.store([3])
     lookups = [m.Lookup(namespace(), keys(ids)) for ids in ([1, 2], [3, 4], [3])]
-    assert [pool.misses.why_hit_ends(it, 1) for it in lookups] == ["evicted", "new", None]
+    assert [pool.misses.misses_of(it, 1) for it in lookups] == [[("evicted", 2)], [("new", 2)], []]
     assert not any(pool.misses.missed_tokens().values())
 
 

@@ -30,6 +30,7 @@ Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 TokensPerS = Annotated[float, Meta(ge=0)]  # an engine's prefill, for L2 to beat; 0 if unknown
 ChunkTokens = Annotated[int, Meta(ge=1, le=MAX_CHUNK_TOKENS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Digest = Annotated[bytes, Meta(max_length=64)]
 Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
 Keys = Annotated[bytes, Meta(max_length=MAX_CHUNKS * KEY_BYTES)]  # chained, from the first chunk
@@ -168,6 +169,14 @@ class Tally(Message):
     uncached_requests: dict[UncachedReason, Count] = {}
 
 
+class Spared(Message):
+    """How long an engine would have taken to compute what it has loaded since it last told."""
+
+    prefill_s: Seconds
+    l2_share: Annotated[float, Meta(ge=0, le=1)]  # of those tokens
+    l2_wait_s: Seconds  # that their lookups spent on L2
+
+
 class Probe(Message):
     """Run the route's test copy."""
 
@@ -194,6 +203,7 @@ class Lookup(Message):
     own_tokens: Count = 0  # about as many as the engine's own cache has; given with that speed
     ticket: Count = 0  # under which a `Tally` will tell of the engine's own hit
     is_held: bool = False  # the engine will store this prompt late, or never
+    explain: bool = False  # whether the answer should give its `misses`
 
 
 class Store(Message):
@@ -288,8 +298,11 @@ class Done(Message):
     """`chunks` were found, committed or cleared."""
 
     chunks: Count = 0
-    l2_chunks: Count = 0  # that a clear deleted there
+    l2_chunks: Count = 0  # that a clear deleted there, or that a lookup's hit gained from there
     branch_chunks: Count = 0  # of a lookup: how far full attention alone reaches, if past the hit
+    l2_wait_s: Seconds = 0.0  # of a lookup
+    # Why the chunks after a lookup's hit missed: each reason, and the chunk before which it ends.
+    misses: Annotated[list[tuple[Label, Count]], Meta(max_length=16)] = []
 
 
 class Reserved(Message):
@@ -331,6 +344,7 @@ Body = (
     | Register
     | Describe
     | Tally
+    | Spared
     | Probe
     | Unregister
     | Heartbeat

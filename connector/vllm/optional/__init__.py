@@ -4,11 +4,13 @@ import logging
 from typing import Any
 
 from kvshm.connector.vllm.model import untested
+from kvshm.connector.vllm.optional.explain import Explanations
 from kvshm.connector.vllm.optional.kv_events import KVEvents
 from kvshm.connector.vllm.optional.lazy import LazyStores, why_eager
 from kvshm.connector.vllm.optional.resume_points import DraftWindows, RecurrentStates
 from kvshm.connector.vllm.optional.retention import Retentions
 from kvshm.connector.vllm.optional.tallies import Tallies
+from kvshm.connector.vllm.optional.time_saved import SparedPrefill
 from kvshm.connector.vllm.optional.untested_requests import UntestedRequests
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.settings import Settings
@@ -23,6 +25,7 @@ def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
     if untested.is_limited():
         side.features.append(UntestedRequests())
     side.features.append(Tallies(side))
+    side.features += Explanations(), SparedPrefill(side)
     side.features.append(Retentions(side, config.model_config.model))
     if side.model.recurrent:
         side.features.append(RecurrentStates(side))

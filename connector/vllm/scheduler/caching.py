@@ -177,6 +177,13 @@ class CachingScheduler(UncachedScheduler):
             for feature in self.features:
                 feature.on_chunks_offered(request, state.keys, chunks)
 
+    def reply_params(self, request: Any) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        if state := self.states.get(request.request_id):
+            for feature in self.features:
+                params |= feature.reply_params(state)
+        return params
+
     def request_finished(self, request: Any) -> None:
         super().request_finished(request)
         if state := self.states.pop(request.request_id, None):
@@ -213,6 +220,11 @@ class CachingScheduler(UncachedScheduler):
             self._learn_weights(progress)
             self.namespaces.learn_shards(progress.shards)
             self.namespaces.learn_places(progress.places)
+        for request_id in connector_output.finished_recving or ():
+            state = self.states.get(request_id)
+            if state and state.phase is Phase.LOADING and state.may_load:  # unless it was lost
+                for feature in self.features:
+                    feature.on_loaded(state)
         self.jobs.run_callbacks()
 
     def take_events(self) -> list[Any]:

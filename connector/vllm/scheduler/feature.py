@@ -20,6 +20,13 @@ class Feature:
     def on_admitted(self, state: RequestState) -> None:
         """vLLM has given a request blocks, for a load or for a step. It still has its lookup."""
 
+    def on_loaded(self, state: RequestState) -> None:
+        """Every rank has loaded the tokens that a request was offered."""
+
+    def reply_params(self, state: RequestState) -> dict[str, Any]:
+        """What to add to the `kv_transfer_params` of a request's reply, as it is about to end."""
+        return {}
+
     def on_request_finished(self, state: RequestState) -> None:
         """A request has ended or was aborted, and vLLM is about to free its blocks."""
 

@@ -72,6 +72,8 @@ class Loads:
             return
         chunks = (state.local_tokens + tokens) // keys.blocks.chunk_tokens
         keys.stored_chunks = keys.computed_chunks = chunks
+        if keys.lookup:
+            state.from_l2 = keys.lookup.from_l2(tokens)
         if planned := keys.blocks.destinations(request, tables, state.local_tokens, chunks):
             retrieve, block_ids = planned
             # On another host of the engine, this is the first that the server hears of the hit.
@@ -85,7 +87,12 @@ class Loads:
         chunks = blocks.longest_hit_chunks(request)
         if not keys.lookup or keys.lookup.asked_chunks != chunks:
             wait_s = CONSUMER_WAIT_S if self._role == "kv_consumer" else 0.0
-            lookup = Lookup(blocks.namespace, blocks.keys(request, chunks), wait_s=wait_s)
+            lookup = Lookup(
+                blocks.namespace,
+                blocks.keys(request, chunks),
+                wait_s=wait_s,
+                explain=state.is_explained,
+            )
             lookup.ticket = state.ticket
             lookup.is_held = any(feature.defers_stores(state) for feature in self._features)
             if self._prefill_speed.tokens_per_s and self._lookups.has_l2:

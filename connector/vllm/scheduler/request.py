@@ -13,7 +13,7 @@ import enum
 import itertools
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -39,6 +39,13 @@ class Phase(enum.Enum):
     COMPUTING = enum.auto()
 
 
+class FromL2(NamedTuple):
+    """The part of a load that its lookup brought from L2, and how long that took."""
+
+    tokens: int = 0
+    wait_s: float = 0.0
+
+
 class PendingLookup:
     """A request's lookup and its latest answer. A request that changes its length needs another."""
 
@@ -48,6 +55,7 @@ class PendingLookup:
         self._lookups, self._lookup = lookups, lookup
         self._answer: PendingAnswer | None = None
         self._found_chunks: int | None = None
+        self._found_by: PendingAnswer | None = None
 
     def send(self) -> None:
         if self._found_chunks is not None:
@@ -57,6 +65,17 @@ class PendingLookup:
             )
         if self.asked_chunks:
             self._answer = self._lookups.send(self._lookup)
+
+    @property
+    def answer(self) -> PendingAnswer | None:
+        """The first answer that gave the present hit, as a repeated lookup finds it all in L1."""
+        return self._found_by or self._answer
+
+    def from_l2(self, loaded_tokens: int) -> FromL2:
+        if not self.answer:
+            return FromL2()
+        tokens = self.answer.l2_chunks * self._lookup.namespace.chunk_tokens
+        return FromL2(min(tokens, loaded_tokens), self.answer.l2_wait_s)
 
     @property
     def answered_chunks(self) -> int:
@@ -86,6 +105,8 @@ class PendingLookup:
 
     def _collect(self) -> None:
         if self._answer and (chunks := self._lookups.wait(self._answer)) is not None:
+            if chunks != self._found_chunks:
+                self._found_by = self._answer
             self._found_chunks = chunks
 
 
@@ -117,6 +138,7 @@ class RequestState:
     ticket: int = field(default_factory=itertools.count(1).__next__)  # names it in its lookups
     is_private: bool = False  # its hashes mean something only within this engine
     may_load: bool = False
+    is_explained: bool = False  # its lookups ask for the reasons of their misses
     max_store_tokens: int = 0
     retentions: list[Retention] = field(default_factory=list)
     tags: str = ""
@@ -125,6 +147,7 @@ class RequestState:
     trusted_tokens: int = 0  # up to which the blocks that it fills get that stamp
     local_tokens: int = 0  # of vLLM's own hit
     offered_tokens: int = 0
+    from_l2: FromL2 = field(default_factory=FromL2)  # of its latest load
     keys: RequestKeys | None = None
     leaders: dict[int, Any] = field(default_factory=dict)  # that it waited for, by `local_tokens`
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kvshm.connector import engine
 from kvshm.connector.link import Link
 from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.explanation import Explanation
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled
@@ -96,6 +97,12 @@ class UncachedScheduler:
             self.parked.park(request)
         else:
             self.parked.unpark(request.request_id)
+
+    def reply_params(self, request: Any) -> dict[str, Any]:
+        """What kvshm adds to the `kv_transfer_params` of the reply to a request that is ending."""
+        explanation = Explanation(reason="engine")
+        explanation.write_to_log(request)
+        return explanation.reply_params(request)
 
     def request_finished(self, request: Any) -> None:
         self.parked.note_finished(request.request_id)

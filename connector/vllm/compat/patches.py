@@ -120,13 +120,11 @@ def _free_blocks_for_reset(
     original: Any, core: manifest.EngineCore, *arguments: Any, **options: Any
 ) -> Any:
     """End kvshm's jobs before a reset, since vLLM resets only a pool whose blocks are all free."""
-    scheduler = core.scheduler
-    connectors = ours_in(getattr(scheduler, "connector", None))
+    connectors = _ours_in_core(core)
     if not connectors:
         return original(core, *arguments, **options)
     preempts = arguments[0] if arguments else options.get("reset_running_requests")
-    if preempts or not scheduler.running:  # else the reset fails, whatever kvshm does
-        _end_jobs(core, connectors)
+    _end_jobs(core, connectors, bool(preempts))
     is_emptied = original(core, *arguments, **options)
     if is_emptied:
         for connector in connectors:
@@ -134,8 +132,15 @@ def _free_blocks_for_reset(
     return is_emptied
 
 
+@answering(list)
+def _ours_in_core(core: manifest.EngineCore) -> list[Any]:
+    return ours_in(getattr(core.scheduler, "connector", None))
+
+
 @answering()
-def _end_jobs(core: manifest.EngineCore, connectors: list[Any]) -> None:
+def _end_jobs(core: manifest.EngineCore, connectors: list[Any], preempts: bool) -> None:
+    if core.scheduler.running and not preempts:
+        return  # the reset fails, whatever kvshm does
     by_rank = core.model_executor.collective_rpc(settle_jobs)
     for connector, reports in zip(connectors, zip(*by_rank, strict=True), strict=True):
         connector.free_blocks_for_reset(reports)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulation.check_models import reading_ahead
 from tests.simulation.serving import (
     FULL,
     PROMPT,
@@ -35,6 +36,17 @@ def test_a_shortened_prompt_resumes_from_a_state_before_its_new_end(
     serve(engine, [9])  # so that the next lookup goes out on arrival
     serve(engine, PROMPT[:length], params={"cut": cut})
     assert [job.tokens for job in loads(engine)] == [hit]
+
+
+@reading_ahead
+@EITHER_ORDER
+def test_a_drafters_kv_is_not_stored_under_the_hash_of_a_token_that_was_cut(host, members):
+    options = {"draft": "eagle", "settings": {"save_decode_cache": True}}
+    engine = start(host, members=members, async_scheduling=True, **options)
+    request = engine.add("cut", PROMPT[:33], params={"cut": 1})
+    request.max_tokens = 4  # so that it has later steps, in which to store
+    run(engine)
+    assert serve(start(host, **options), PROMPT) == 24  # and that engine checks what it loads
 
 
 @several_groups

@@ -189,9 +189,7 @@ class Scenario:
         if option in ("skip_save", "skip_load", "max_offload_tokens", "retain_s"):
             options = {"params": {rng.choice(["kvshm.", "lmcache."]) + option: value}}
         is_multi = engine.config.kv_transfer_config.kv_connector == "MultiConnector"
-        # Its stale hash would cover the cut token, where the drafter has read a sampled one.
-        may_cut = is_multi and not (self.save_decode and engine.lookahead)
-        if may_cut and not option and rng.random() < 0.5:
+        if is_multi and not option and rng.random() < 0.5:
             prompt = [*prompt[: len(prompt) // 8 * 8], 7]  # cut to a chunk's edge
             options = {"params": {"cut": 1}}
         options["lora_request"] = None if option == "resumable" else self._changes.adapter()

@@ -62,9 +62,18 @@ class Stamping:
         start = state.request.num_computed_tokens
         if is_new:
             start = max(start, state.local_tokens)  # vLLM may replay the end of its own hit
+            self._distrust_stale_hashes(state)
         if skips_drafter or (is_new and not self._has_own_stamp(state, start)):
             state.distrust_from(start)
         self._stamp_from(state, start)
+
+    def _distrust_stale_hashes(self, state: RequestState) -> None:
+        """Another connector may cut a prompt, and leave hashes that cover the tokens it took."""
+        request, lookahead_tokens = state.request, self._model.lookahead_tokens
+        known_tokens = max(0, request.num_tokens - lookahead_tokens)
+        if len(request.block_hashes) * self._model.hash_tokens > known_tokens:
+            state.hashed_tokens = min(state.hashed_tokens, known_tokens)
+            state.distrust_from(known_tokens)
 
     def _has_own_stamp(self, state: RequestState, tokens: int) -> bool:
         """Whether the KV that a request starts from has its stamp.

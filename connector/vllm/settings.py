@@ -13,6 +13,7 @@ from typing import Any
 from kvshm.connector.attach import parse_transport
 from kvshm.connector.engine import Endpoint
 from kvshm.connector.parsing import parse_count, parse_flag, parse_retention, parse_seconds
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.hosts import launched_node, may_span_hosts
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.runtime import Runtime
@@ -164,7 +165,7 @@ class Settings:
             notices.append(f"the address settings disagree, and {address.url} is the one in use")
         return cls(address, notices=tuple(notices), later_addresses=tuple(later), **values)
 
-    def check_nodes(self, config: Any) -> None:
+    def check_nodes(self, config: manifest.Config) -> None:
         """Raise `Error` unless there is one address for all nodes, or one for each."""
         servers, (_, nodes) = 1 + len(self.later_addresses), launched_node(config)
         if servers not in (1, nodes):
@@ -174,13 +175,13 @@ class Settings:
                 f"such as {DEFAULT_URL}"
             )
 
-    def address_for(self, config: Any) -> Address:
+    def address_for(self, config: manifest.Config) -> Address:
         """This node's server. A list that is too short still tells where to report that."""
         node, _ = launched_node(config)
         is_listed = 0 < node <= len(self.later_addresses)
         return self.later_addresses[node - 1] if is_listed else self.address
 
-    def endpoint(self, config: Any, runtime: Runtime) -> Endpoint:
+    def endpoint(self, config: manifest.Config, runtime: Runtime) -> Endpoint:
         names = config.model_config.model, str(config.kv_transfer_config.engine_id)
         patience = self.mq_timeout, self.heartbeat_interval
         ranks = config.parallel_config.world_size if may_span_hosts(config) else 0

@@ -44,6 +44,7 @@ def check() -> None:
 
 @declares("config:ModelConfig")
 class ModelConfig(Protocol):
+    served_model_name: str | list[str] | None
     model: str
     model_weights: str
     revision: str | None
@@ -357,6 +358,7 @@ class KVCacheBlocks(Protocol):
 
 @declares("v1.core.kv_cache_manager:KVCacheManager")
 class KVCacheManager(Protocol):
+    enable_caching: bool
     block_pool: BlockPool
     coordinator: Coordinator
     kv_cache_event_metadata: Sequence[tuple[str, int | None]]

@@ -1,8 +1,8 @@
 """Features that plug into the scheduler's side. A plain store or load needs none of them."""
 
 import logging
-from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.optional.explain import Explanations
 from kvshm.connector.vllm.optional.kv_events import KVEvents
@@ -18,7 +18,7 @@ from kvshm.connector.vllm.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def plug_in(side: CachingScheduler, config: Any, settings: Settings) -> None:
+def plug_in(side: CachingScheduler, config: manifest.Config, settings: Settings) -> None:
     """Add the features that this engine's settings ask for."""
     if notice := untested.notice():
         log.warning("kvshm: %s", notice)

@@ -20,7 +20,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from kvshm.connector.lookups import PendingAnswer
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.scheduler.caching import CachingScheduler
 from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.request import RequestKeys
@@ -66,7 +66,7 @@ class KVEvents(Feature):
         self._events: list[Any] = []
         self._has_warned = False
 
-    def on_chunks_offered(self, request: Any, keys: RequestKeys, chunks: int) -> None:
+    def on_chunks_offered(self, request: manifest.Request, keys: RequestKeys, chunks: int) -> None:
         if not chunks or not self._namespaces.is_current(keys):
             return
         self._catch_up()
@@ -79,7 +79,7 @@ class KVEvents(Feature):
             self._doubted[key] = known or self._describe(request, keys, chunk)
         self.needs_a_step = True  # vLLM publishes only after one
 
-    def on_step(self, output: Any) -> None:
+    def on_step(self, output: manifest.SchedulerOutput) -> None:
         """Ask the server about the doubted chunks, and for what it has removed."""
         self._catch_up()
         is_due = self._doubted or (output.num_scheduled_tokens and self._announced)
@@ -179,7 +179,7 @@ class KVEvents(Feature):
             log.warning("kvshm: routers are told of at most %d cached tokens at a time", MAX_TOKENS)
         return is_full
 
-    def _describe(self, request: Any, keys: RequestKeys, chunk: int) -> _Chunk:
+    def _describe(self, request: manifest.Request, keys: RequestKeys, chunk: int) -> _Chunk:
         model, chunk_tokens = self._model, keys.blocks.chunk_tokens
         block_tokens = model.groups[self._group].block_tokens
         group = model.group_numbers[self._group]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvshm.connector import engine
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.model import untested
 from kvshm.connector.vllm.model.groups import Model
@@ -51,7 +51,12 @@ class CachingScheduler(UncachedScheduler):
     is_caching = True
 
     def __init__(
-        self, config: Any, kv_cache_config: Any, manager: Any, settings: Settings, runtime: Runtime
+        self,
+        config: manifest.Config,
+        kv_cache_config: manifest.KVCacheConfig,
+        manager: manifest.KVCacheManager,
+        settings: Settings,
+        runtime: Runtime,
     ) -> None:
         model, pool = Model(config, kv_cache_config, manager, settings.weights), manager.block_pool
         super().__init__(PendingJobs(pool, model.ranks), ParkedRequests())
@@ -98,7 +103,7 @@ class CachingScheduler(UncachedScheduler):
         self.namespaces.reset()
         self._report_state()
 
-    def bind_scheduler(self, scheduler: Any) -> None:
+    def bind_scheduler(self, scheduler: manifest.Scheduler) -> None:
         super().bind_scheduler(scheduler)
         self._admission.scheduler = scheduler
         if not scheduler.recompute_kv_load_failures:
@@ -116,7 +121,7 @@ class CachingScheduler(UncachedScheduler):
 
     # A request
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: manifest.Request) -> None:
         if request.resumable:
             self.parked.streams[request.request_id] = request
         if not self.states:
@@ -126,11 +131,13 @@ class CachingScheduler(UncachedScheduler):
             feature.on_new_request(state)
         self._loads.look_up(state)
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: manifest.Request) -> bool:
         state = self.states.get(request.request_id)
         return bool(state and state.may_load)
 
-    def get_num_new_matched_tokens(self, request: Any, local_tokens: int) -> int | None:
+    def get_num_new_matched_tokens(
+        self, request: manifest.Request, local_tokens: int
+    ) -> int | None:
         state = self.states[request.request_id]
         state.begin(self.namespaces.stamp_of(state), local_tokens)
         if super().get_num_new_matched_tokens(request, local_tokens) is None:
@@ -148,7 +155,7 @@ class CachingScheduler(UncachedScheduler):
                 feature.before_allocation(state)
         return tokens
 
-    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+    def reserved_blocks(self, request: manifest.Request, tokens: int) -> int | None:
         state = self.states[request.request_id]
         blocks = 0 if request.num_computed_tokens else self._admission.reserved_blocks(state)
         if blocks is None:
@@ -156,7 +163,9 @@ class CachingScheduler(UncachedScheduler):
         self._is_delaying = any(each.delays_allocation(state, tokens) for each in self.features)
         return None if self._is_delaying else blocks
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: manifest.Request, blocks: manifest.KVCacheBlocks, external_tokens: int
+    ) -> None:
         state = self.states[request.request_id]
         if external_tokens:
             self._loads.plan(state, blocks.blocks, external_tokens)
@@ -177,14 +186,14 @@ class CachingScheduler(UncachedScheduler):
             for feature in self.features:
                 feature.on_chunks_offered(request, state.keys, chunks)
 
-    def reply_params(self, request: Any) -> dict[str, Any]:
+    def reply_params(self, request: manifest.Request) -> dict[str, Any]:
         params: dict[str, Any] = {}
         if state := self.states.get(request.request_id):
             for feature in self.features:
                 params |= feature.reply_params(state)
         return params
 
-    def request_finished(self, request: Any) -> None:
+    def request_finished(self, request: manifest.Request) -> None:
         super().request_finished(request)
         if state := self.states.pop(request.request_id, None):
             for feature in self.features:
@@ -192,7 +201,7 @@ class CachingScheduler(UncachedScheduler):
 
     # A step
 
-    def build_connector_meta(self, output: Any) -> Jobs:
+    def build_connector_meta(self, output: manifest.SchedulerOutput) -> Jobs:
         self._stamping.stamp_step(output, self.states)
         self.stores.plan(output, self.states)
         if self._role == "kv_producer":  # so that a consumer's lookup waits for these stores
@@ -213,7 +222,7 @@ class CachingScheduler(UncachedScheduler):
         jobs.hosts = self._placement.hosts if jobs.stores or jobs.loads else ()
         return jobs
 
-    def update_connector_output(self, connector_output: Any) -> None:
+    def update_connector_output(self, connector_output: manifest.ConnectorOutput) -> None:
         super().update_connector_output(connector_output)
         progress = connector_output.kv_connector_worker_meta
         if isinstance(progress, Progress):
@@ -287,7 +296,7 @@ class CachingScheduler(UncachedScheduler):
                 if request_id in self.parked.loads:
                     self._restart_hits([state.request])
 
-    def _on_loads_lost(self, requests: list[Any]) -> None:
+    def _on_loads_lost(self, requests: list[manifest.Request]) -> None:
         # A second load could fail again. From 0.35 it might also never fit, since vLLM keeps the
         # room for the first one reserved.
         for request in requests:

@@ -3,11 +3,10 @@
 import logging
 import re
 import sys
-from typing import Any
 
 import vllm.envs
 
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.keys import request_fields
 from kvshm.connector.vllm.keys.adapters import Adapters
 from kvshm.connector.vllm.scheduler.request import RequestState
@@ -23,7 +22,7 @@ _DIGEST = re.compile(r"(content:)?([0-9a-f]{64}){1,2}")
 class Eligibility:
     """Applies the engine's role and each request's own options."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: manifest.Config) -> None:
         self._config, self.adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
         self._loads, self._stores = role != "kv_producer", role != "kv_consumer"
@@ -37,7 +36,7 @@ class Eligibility:
             self.limit = f"it {limit}"
             log.warning("kvshm: this engine %s", limit)
 
-    def state_of(self, request: Any) -> RequestState:
+    def state_of(self, request: manifest.Request) -> RequestState:
         """Decide what a new request may do. An early return leaves it uncached."""
         config, state = self._config, RequestState(request)
         if request.lora_request:
@@ -80,7 +79,7 @@ class Eligibility:
         lora = state.request.lora_request
         return not lora or self.adapters.identify(lora) == state.adapter
 
-    def _may_hit(self, request: Any) -> bool:
+    def _may_hit(self, request: manifest.Request) -> bool:
         # In a MultiConnector only the first member with a hit loads, and a prefill node has it all.
         is_delivered = (request.kv_transfer_params or {}).get("do_remote_prefill")
         if is_delivered and probes.has_other_members(self._config):
@@ -88,7 +87,7 @@ class Eligibility:
         return not probes.skips_reading(request)
 
 
-def _names_media_by_counter(config: Any) -> bool:
+def _names_media_by_counter(config: manifest.Config) -> bool:
     """With both of its caches off, vLLM names media by a counter, so no name is ever seen again."""
     media = config.model_config.multimodal_config
     return bool(
@@ -96,7 +95,7 @@ def _names_media_by_counter(config: Any) -> bool:
     )
 
 
-def _is_named_by_content(config: Any, item: Any) -> bool:
+def _is_named_by_content(config: manifest.Config, item: manifest.Media) -> bool:
     """Whether an image's id is a digest. A client's own id may name other media elsewhere."""
     # Beside remote encoders, an id that looks like a digest may be a client's: see patches.py.
     is_digest = _DIGEST.fullmatch(item.mm_hash or item.identifier)
@@ -105,7 +104,7 @@ def _is_named_by_content(config: Any, item: Any) -> bool:
     return bool(is_digest and has_python_frontend and not config.ec_transfer_config)
 
 
-def _shifts_positions(config: Any, request: Any) -> bool:
+def _shifts_positions(config: manifest.Config, request: manifest.Request) -> bool:
     """Whether a request moves its M-RoPE positions, which its block hashes do not show."""
     params = request.kv_transfer_params
     shifted = isinstance(params, dict) and params.get("mrope_position_delta")

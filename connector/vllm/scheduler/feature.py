@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 
 
@@ -33,10 +34,10 @@ class Feature:
     def on_preemption(self, state: RequestState) -> None:
         """vLLM has run out of blocks, and is about to take this request's."""
 
-    def on_chunks_offered(self, request: Any, keys: RequestKeys, chunks: int) -> None:
+    def on_chunks_offered(self, request: manifest.Request, keys: RequestKeys, chunks: int) -> None:
         """The server may now have so many chunks of a request, as a lookup or a store has ended."""
 
-    def on_step(self, output: Any) -> None:
+    def on_step(self, output: manifest.SchedulerOutput) -> None:
         """vLLM has scheduled a step. Jobs that are added now go out with it."""
 
     def on_prefix_cache_emptied(self) -> None:

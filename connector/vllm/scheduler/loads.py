@@ -6,9 +6,9 @@ an offer of tokens. If vLLM takes the offer, it allocates blocks, and a job load
 
 import bisect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kvshm.connector.lookups import Lookups
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.scheduler.admission import Admission
 from kvshm.connector.vllm.scheduler.feature import Feature
 from kvshm.connector.vllm.scheduler.leaders import Leaders
@@ -65,7 +65,7 @@ class Loads:
         state.phase, state.offered_tokens = Phase.OFFERED, tokens
         return tokens
 
-    def plan(self, state: RequestState, tables: Any, tokens: int) -> None:
+    def plan(self, state: RequestState, tables: manifest.BlockTables, tokens: int) -> None:
         """Add the job, unless vLLM has allocated for another hit than it was offered."""
         request, keys = state.request, state.keys
         if not keys or state.phase is not Phase.OFFERED or tokens != state.offered_tokens:
@@ -102,7 +102,7 @@ class Loads:
         return keys.lookup
 
 
-def _own_hit_chunks(request: Any, keys: RequestKeys, chunks: int) -> int:
+def _own_hit_chunks(request: manifest.Request, keys: RequestKeys, chunks: int) -> int:
     """About how many of a request's first chunks vLLM's own cache has, by a few probes."""
 
     def lacks(chunk: int) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kvshm.connector.lookups import Lookups, PendingAnswer
+from kvshm.connector.vllm.compat import manifest
 from kvshm.connector.vllm.keys.adapters import Adapter
 from kvshm.connector.vllm.scheduler.blocks import Blocks
 from kvshm.connector.vllm.scheduler.stamps import Stamp
@@ -130,7 +131,7 @@ class RequestKeys:
 class RequestState:
     """What a request may do with the cache, and where it stands. By default it runs uncached."""
 
-    request: Any  # vLLM's own
+    request: manifest.Request  # vLLM's own
     adapter: Adapter | None = None
     unhashed: bytes = b""  # what its KV depends on and vLLM's hashes leave out
     hashed_tokens: int = sys.maxsize  # past these, its hashes and stamp do not describe its KV

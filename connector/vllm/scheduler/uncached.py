@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvshm.connector import engine
 from kvshm.connector.link import Link
-from kvshm.connector.vllm.compat import probes
+from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.explanation import Explanation
 from kvshm.connector.vllm.scheduler.parked import ParkedRequests
 from kvshm.connector.vllm.scheduler.pending_jobs import PendingJobs
@@ -58,7 +58,7 @@ class UncachedScheduler:
         self.close()
         self.report(endpoint, self._reason, self._stats)
 
-    def bind_scheduler(self, scheduler: Any) -> None:
+    def bind_scheduler(self, scheduler: manifest.Scheduler) -> None:
         self._scheduler = scheduler
 
     def get_kv_connector_stats(self) -> "Stats | None":
@@ -69,15 +69,17 @@ class UncachedScheduler:
 
     # A request
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: manifest.Request) -> None:
         """A request has entered vLLM's queue."""
         if self._link and (session := self._link.peek()):
             session.ask(Tally(uncached_requests={"engine": 1}), Done)  # nobody waits for this
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: manifest.Request) -> bool:
         return False
 
-    def get_num_new_matched_tokens(self, request: Any, local_tokens: int) -> int | None:
+    def get_num_new_matched_tokens(
+        self, request: manifest.Request, local_tokens: int
+    ) -> int | None:
         """The tokens that can be loaded after vLLM's own hit, or None to be asked again."""
         self.parked.unpark(request.request_id)  # vLLM asks only about a request that has no KV
         is_idle = self._scheduler is not None and not self._scheduler.running
@@ -85,11 +87,13 @@ class UncachedScheduler:
             return None
         return 0
 
-    def reserved_blocks(self, request: Any, tokens: int) -> int | None:
+    def reserved_blocks(self, request: manifest.Request, tokens: int) -> int | None:
         """How many blocks an allocation up to `tokens` must leave free, or None to refuse it."""
         return 0
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: manifest.Request, blocks: manifest.KVCacheBlocks, external_tokens: int
+    ) -> None:
         """vLLM has allocated for a request: to load `external_tokens` into, or else to run it."""
         if external_tokens:  # vLLM now waits for a load, so one must be reported, if only as failed
             # This does nothing if `Loads.plan` has added the job.
@@ -98,18 +102,18 @@ class UncachedScheduler:
         else:
             self.parked.unpark(request.request_id)
 
-    def reply_params(self, request: Any) -> dict[str, Any]:
+    def reply_params(self, request: manifest.Request) -> dict[str, Any]:
         """What kvshm adds to the `kv_transfer_params` of the reply to a request that is ending."""
         explanation = Explanation(reason="engine")
         explanation.write_to_log(request)
         return explanation.reply_params(request)
 
-    def request_finished(self, request: Any) -> None:
+    def request_finished(self, request: manifest.Request) -> None:
         self.parked.note_finished(request.request_id)
 
     # A step
 
-    def build_connector_meta(self, output: Any) -> Jobs:
+    def build_connector_meta(self, output: manifest.SchedulerOutput) -> Jobs:
         """vLLM has scheduled a step. Return the jobs that go with it."""
         self.parked.end_step()
         if self.parked.streams and not self._scheduler.running:
@@ -117,7 +121,7 @@ class UncachedScheduler:
             self._restart(self.parked.ready_loads())
         return self.jobs.take_unsent()
 
-    def update_connector_output(self, connector_output: Any) -> None:
+    def update_connector_output(self, connector_output: manifest.ConnectorOutput) -> None:
         """The ranks have reported on a step."""
         if connector_output is self._latest_output:
             return
@@ -160,7 +164,7 @@ class UncachedScheduler:
     def on_prefix_cache_emptied(self) -> None:
         """vLLM has reset its own cache."""
 
-    def _restart_hits(self, requests: list[Any]) -> None:
+    def _restart_hits(self, requests: list[manifest.Request]) -> None:
         """These parked requests have not begun, and must not begin from the KV that they hit."""
         for request in requests:
             manager = self._scheduler.kv_cache_manager
@@ -168,11 +172,11 @@ class UncachedScheduler:
             manager.block_pool.evict_blocks({block_id for table in tables for block_id in table})
         self._restart(requests)
 
-    def _restart(self, requests: list[Any]) -> None:
+    def _restart(self, requests: list[manifest.Request]) -> None:
         """Take the blocks from these parked requests."""
         for request in requests:
             probes.restart(self._scheduler, request)
         self._on_loads_lost(requests)
 
-    def _on_loads_lost(self, requests: list[Any]) -> None:
+    def _on_loads_lost(self, requests: list[manifest.Request]) -> None:
         """These requests start again from nothing, as their load failed or was taken away."""

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from kvshm.connector.lookups import Lookups
+from kvshm.transport.protocol.messages import Announce
 from tests.simulation.configs import Layer
 from tests.simulation.serving import (
     FULL,
@@ -127,12 +128,13 @@ def _is_of_group(block, group):
 )
 def test_only_a_producer_announces_and_only_a_consumer_waits(host, role, announced, waits):
     with (
-        mock.patch.object(Lookups, "tell", autospec=True) as announce,
+        mock.patch.object(Lookups, "tell", autospec=True) as tell,
         mock.patch.object(Lookups, "send", autospec=True, side_effect=Lookups.send) as send,
     ):
         engine = start(host, role=role)
         serve(engine)
-    assert [call.args[1].store for call in announce.call_args_list] == [
+    told = [call.args[1] for call in tell.call_args_list]
+    assert [notice.store for notice in told if isinstance(notice, Announce)] == [
         job.store for job in stores(engine)[:announced]
     ]
     assert [call.args[1].wait_s > 0 for call in send.call_args_list] == waits

@@ -87,7 +87,8 @@ class Model:
         self._identities = identify(config, weights)
         self.why_private = self._identities.why_private
         self.is_known_by_content = not self._identities.by_files
-        self._shape = [group.key_record() for group in self.groups], self.hash_tokens, specs
+        records = [group.key_record() for group in self.groups]
+        self._shape = records, self.hash_tokens, specs, *drafts.plugin_name(config)
         self._blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
 
     def settings(self, shards: list[Shard] | None, content: bytes) -> dict[str, str]:

@@ -46,15 +46,15 @@ def untested(monkeypatch):
     monkeypatch.setenv(UNTESTED_VARIABLE, "1")
 
 
-def two_turns(host, draft, state=ON_A_GPU, **options):
+def two_turns(host, draft, answer_tokens=40, **options):
     """Return the hit of a second turn, which repeats the first turn's prompt and its answer."""
     sections = {"cache_config": {"prefix_cache_retention_interval": None}}
     settings = {"save_decode_cache": True}
     engine = start(
-        host, [state, FULL], sections=sections, draft=draft, settings=settings, **options
+        host, [ON_A_GPU, FULL], sections=sections, draft=draft, settings=settings, **options
     )
-    hit(engine, PROMPT, 40)
-    return hit(engine, [*PROMPT, *range(1035, 1075)], 10)
+    hit(engine, PROMPT, answer_tokens)
+    return hit(engine, [*PROMPT, *range(1035, 1035 + answer_tokens)], 10)
 
 
 @since_0_35
@@ -69,7 +69,9 @@ def test_a_hit_within_a_drafted_answer_has_the_right_state(host, untested, draft
 def test_a_runner_that_leaves_out_the_copy_after_sampling_is_caught(host, untested, monkeypatch):
     monkeypatch.setattr(RunningState, "copy_after_sampling", lambda *_: False)
     with pytest.raises(AssertionError, match="read wrong KV"):
-        two_turns(host, "one-module mtp")
+        # A turn reads only its last edge, which needs the copy only if a draft passed over it.
+        for answer_tokens in range(8, 60, 4):
+            two_turns(host, "one-module mtp", answer_tokens)
 
 
 def test_with_speculation_it_runs_uncached_unless_asked(host, lines):

@@ -35,6 +35,10 @@ class Executor:
         self.collective_rpc("sleep", kwargs={"level": level})
         self._engine.poison_all()
 
+    def discard(self, tags):
+        self.collective_rpc("discard", kwargs={"tags": tags})
+        self._engine.poison_all()
+
     def wake_up(self, tags):
         self.collective_rpc("wake_up", kwargs={"tags": tags})
 

@@ -62,6 +62,11 @@ class Rank:
         if level == 2:
             self.model.weight.fill_(DISCARDED)
 
+    def discard(self, tags):
+        adapter.sleep(self.connector)
+        if "weights" in tags:
+            self.model.weight.fill_(DISCARDED)
+
     def wake_up(self, tags=None):
         if tags is None or "kv_cache" in tags:
             adapter.wake_up(self.connector)

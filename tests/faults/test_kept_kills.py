@@ -186,6 +186,7 @@ def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
         viewer.run(method("register"))
         viewer.run(open_view, prompt)
         viewer.pause()
+    assert server.status()["leased_chunks"] == 9
     server.kill()
     files = Files(server.kept_name)
     left = {path: path.read_bytes() for path in (files.entries, files.leases, files.pool)}

@@ -110,10 +110,15 @@ def _bind_scheduler(
     original: Any, scheduler: manifest.Scheduler, *arguments: Any, **options: Any
 ) -> Any:
     """Show the connector vLLM's scheduler, which no hook passes, before any request comes."""
+    _bind_ours(scheduler)
+    return original(scheduler, *arguments, **options)
+
+
+@answering()
+def _bind_ours(scheduler: manifest.Scheduler) -> None:
     for connector in ours_in(scheduler.connector):
         connector.bind_kv_cache_manager(scheduler.kv_cache_manager)  # vLLM does so from 0.30
         connector.bind_scheduler(scheduler)
-    return original(scheduler, *arguments, **options)
 
 
 def _free_blocks_for_reset(

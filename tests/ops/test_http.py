@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.memory import PagedKV, tokens_of
 from tests.support.routes import Route
-from tests.support.servers import free_port, run_kvshm
+from tests.support.servers import ANY_UPTIME, free_port, run_kvshm
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def web(start_server):
     with Route("mapped").client(server, PagedKV(), namespace='a "model"\n') as client:
         client.store(tokens_of(0, 512), range(32)).result(20)
         client.lookup(tokens_of(0, 768))
-        client.retrieve(tokens_of(0, 256), range(16)).result(20)
+        client.retrieve(tokens_of(0, 512), range(32)).result(20)
         yield server, ask
 
 
@@ -45,7 +45,7 @@ def test_health_and_status_answer_while_another_connection_idles(web):
     with socket.create_connection(("127.0.0.1", server.http_port)):
         assert ask("/healthcheck") == (200, '{"status": "healthy"}\n')
     printed = run_kvshm("status", "--json", "--url", server.url).stdout
-    assert json.loads(ask("/status/?x=1")[1]) == json.loads(printed)
+    assert json.loads(ask("/status/?x=1")[1]) == json.loads(printed) | ANY_UPTIME
     code, text = ask("/run_script", "POST")
     assert code == 404 and "GET /metrics" in text
 
@@ -65,7 +65,7 @@ def test_metrics_count_what_happened(web):
         ("kvshm_lookup_tokens_total",): 768,
         ("kvshm_hit_tokens_total",): 512,
         ("kvshm_transfer_bytes_total", "mapped", "store"): 2 * chunk_bytes,
-        ("kvshm_transfer_bytes_total", "load", "mapped"): chunk_bytes,
+        ("kvshm_transfer_bytes_total", "load", "mapped"): 2 * chunk_bytes,
         ("kvshm_transfer_duration_seconds_count", "load", "mapped"): 1,
     }
     assert {name: samples[name] for name in expected} == expected

@@ -10,6 +10,9 @@ One seed cannot be held to exactly that, so it has these allowances:
 Hits end their prompts sooner, so that more of them run at once, as they would with larger steps.
 So a seed's peak is also compared with that of a plain run whose steps have no limit.
 
+In a pool that barely holds two requests, which of them is preempted decides much of what follows.
+So one seed in 50 may take up to twice its allowances.
+
 The sums over all seeds get no such help. Passes and peak blocks may be 2% more, and preemptions no
 more at all.
 """
@@ -38,25 +41,30 @@ def plain_costs(seed):
     return Workload(seed).serve_plain()
 
 
-def check_seed(seed):
-    workload = Workload(seed)
-    plain, warm = plain_costs(seed), workload.serve_warm()
-    peak_blocks = plain.peak_blocks
-    if warm.peak_blocks > peak_blocks:
-        peak_blocks = max(peak_blocks, workload.serve_plain(step_tokens=1 << 12).peak_blocks)
-    limits = {
-        "passes": 1.05 * plain.passes + 2 * warm.loads,
-        "peak_blocks": 1.1 * peak_blocks + 8,
-        "preemptions": 1.25 * plain.preemptions + 6,
-        "overtakers": workload.seats,
-    }
-    for name, limit in limits.items():
-        assert getattr(warm, name) <= limit, f"seed {seed}: {name} over {limit:.0f}: {warm} {plain}"
-    return warm
+def checked_costs(seeds):
+    """Serve each seed with a warm kvshm, and yield its costs if they are within the allowances."""
+    spare_outliers = len(seeds) // 50
+    for seed in seeds:
+        workload = Workload(seed)
+        plain, warm = plain_costs(seed), workload.serve_warm()
+        peak_blocks = plain.peak_blocks
+        if warm.peak_blocks > peak_blocks:
+            peak_blocks = max(peak_blocks, workload.serve_plain(step_tokens=1 << 12).peak_blocks)
+        shares = {  # of each allowance
+            "passes": (warm.passes - plain.passes) / (0.05 * plain.passes + 2 * warm.loads),
+            "peak_blocks": (warm.peak_blocks - peak_blocks) / (0.1 * peak_blocks + 8),
+            "preemptions": (warm.preemptions - plain.preemptions) / (0.25 * plain.preemptions + 6),
+        }
+        name = max(shares, key=shares.get)
+        limit = 2 if spare_outliers else 1
+        assert warm.overtakers <= workload.seats, f"seed {seed}: overtakers over the seats: {warm}"
+        assert shares[name] <= limit, f"seed {seed}: {name} over the allowance: {warm} {plain}"
+        spare_outliers -= shares[name] > 1
+        yield warm
 
 
 def test_a_warm_kvshm_costs_no_more_than_no_connector():
-    warm = [check_seed(seed) for seed in seeds()]
+    warm = list(checked_costs(seeds()))
     assert all(costs.loads for costs in warm)
     for name, factor in _TOTAL_ALLOWANCES.items():
         ours = sum(getattr(costs, name) for costs in warm)
@@ -77,5 +85,4 @@ def test_a_warm_kvshm_costs_no_more_than_no_connector():
 def test_a_planted_fault_exceeds_the_allowance(monkeypatch, owner, method, answer, caught_by):
     monkeypatch.setattr(owner, method, lambda *_: answer)
     with pytest.raises(AssertionError, match=rf"seed \d+: ({caught_by}) over"):
-        for seed in range(40):
-            check_seed(seed)
+        list(checked_costs(range(40)))

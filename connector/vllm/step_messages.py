@@ -35,8 +35,8 @@ class LoadJob:
 
 
 @dataclass(frozen=True)
-class Shard:
-    """A rank's part of the namespace, which only that rank can see."""
+class ShardShape:
+    """The sizes and layout of a rank's shards, which only that rank can see."""
 
     block_bytes: tuple[int, ...]  # by group
     signature: bytes
@@ -81,7 +81,7 @@ class Progress(probes.WorkerMetadata):
     failed: list[int] = field(default_factory=list)
     late: list[int] = field(default_factory=list)  # loads that failed, and may still write
     ended: list[int] = field(default_factory=list)
-    shards: dict[int, Shard] = field(default_factory=dict)  # by rank
+    shards: dict[int, ShardShape] = field(default_factory=dict)  # by rank
     weights: dict[int, RankWeights] = field(default_factory=dict)  # by rank
     adapters: list[Adapter] = field(default_factory=list)  # that ranks have loaded
     problem: str = ""  # why a rank cannot cache

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvshm._verify.findings import Findings, Trial, distance
-from kvshm.connector.vllm.verification.engine import OUTPUT_TOKENS, Engine, Reply
+from kvshm.connector.vllm.verification.engine import OUTPUT_TOKENS, Completion, Engine
 from kvshm.connector.vllm.verification.faults import Fault
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.client.session import ask_once
@@ -104,18 +104,18 @@ class _Trials:
             raise Error("kvshm finds prompts, but its loads fail")
         return own_from_own, _distance(failed, recomputed), _distance(wrong, recomputed)
 
-    def _store(self, prompt: list[int]) -> Reply:
+    def _store(self, prompt: list[int]) -> Completion:
         self._engine.forget()
-        reply = self._engine.ask(prompt, store=True)
+        completion = self._engine.ask(prompt, store=True)
         self._settled_status()
-        return reply
+        return completion
 
-    def _load(self, prompt: list[int], fault: Fault | None = None) -> tuple[Reply, int]:
+    def _load(self, prompt: list[int], fault: Fault | None = None) -> tuple[Completion, int]:
         """Answer with nothing but kvshm to hit. Return too the tokens that the server gave out."""
         self._engine.forget()
         before = self._settled_status()["loaded_tokens_total"]
-        reply = self._engine.ask(prompt, load=True, fault=fault)
-        return reply, self._settled_status()["loaded_tokens_total"] - before
+        completion = self._engine.ask(prompt, load=True, fault=fault)
+        return completion, self._settled_status()["loaded_tokens_total"] - before
 
     def _prompt(self, length: int) -> list[int]:
         """It ends by quoting from its start, so that a trained model looks there for its answer."""
@@ -164,5 +164,5 @@ def _caches(status: Status) -> bool:
     return bool(status["engines"]) and all(row["state"] != "uncached" for row in status["engines"])
 
 
-def _distance(one: Reply, other: Reply) -> float:
+def _distance(one: Completion, other: Completion) -> float:
     return distance(one.tokens, one.logprobs, other.tokens, other.logprobs)

@@ -10,7 +10,7 @@ from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.keys.identity import as_settings, identify
 from kvshm.connector.vllm.model import drafts, untested
 from kvshm.connector.vllm.model.features import check_features
-from kvshm.connector.vllm.step_messages import Shard
+from kvshm.connector.vllm.step_messages import ShardShape
 from kvshm.shm_layout.errors import Error
 from kvshm.transport.protocol.messages import Group, Namespace
 
@@ -91,7 +91,7 @@ class Model:
         self._shape = records, self.hash_tokens, specs, *drafts.plugin_name(config)
         self._blocks = {"block_size": self.block_tokens, "cache groups": (self.hash_tokens, specs)}
 
-    def settings(self, shards: list[Shard] | None, content: bytes) -> dict[str, str]:
+    def settings(self, shards: list[ShardShape] | None, content: bytes) -> dict[str, str]:
         """What two engines must have in common to share. A value is empty until it is known."""
         if not (facts := self._identities.given(content).facts):
             return {}
@@ -101,7 +101,7 @@ class Model:
             settings["weights"] = f"content-{content.hex()[:8]}" if content else ""
         return settings if shards else settings | {_WORKERS: ""}
 
-    def check_shards(self, shards: dict[int, Shard]) -> list[Shard]:
+    def check_shards(self, shards: dict[int, ShardShape]) -> list[ShardShape]:
         """Return the shards in the order of their ranks, or raise if they do not fit together."""
         if len(shards) != self.ranks:
             raise Error(f"only {len(shards)} of its {self.ranks} ranks report to this scheduler")
@@ -110,7 +110,7 @@ class Model:
         return [shards[rank] for rank in sorted(shards)]
 
     def namespace(
-        self, shards: list[Shard], default_chunk_tokens: int, content: bytes
+        self, shards: list[ShardShape], default_chunk_tokens: int, content: bytes
     ) -> Namespace:
         """The engine's namespace, whose chunks are the server's, rounded up to whole blocks.
 

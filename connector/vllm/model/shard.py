@@ -10,13 +10,13 @@ from kvshm.connector.vllm.compat import manifest, probes
 from kvshm.connector.vllm.keys.encoding import digest
 from kvshm.connector.vllm.keys.field_table import NO_CAUSAL_KV
 from kvshm.connector.vllm.model import replicas, untested
-from kvshm.connector.vllm.step_messages import Shard
+from kvshm.connector.vllm.step_messages import ShardShape
 from kvshm.shm_layout.errors import Error
 
 
 def describe(
     config: manifest.Config, kv_cache_config: manifest.KVCacheConfig, kv_caches: dict[str, Any]
-) -> tuple[tensors.PagedTensors, Shard]:
+) -> tuple[tensors.PagedTensors, ShardShape]:
     """Return the rank's tensors and its shard, or raise `Error` if they cannot be cached."""
     layers = config.compilation_config.static_forward_context.values()
     # On 0.35 nothing in the scheduler's configuration tells of these layers.
@@ -39,7 +39,7 @@ def describe(
     paged = tensors.describe(groups, num_blocks)
     signature = digest(paged.signature, _backends(layers), _processor(config, paged))
     copies = replicas.count(config, kv_cache_config, [s for group in specs for s in group.values()])
-    return paged, Shard(paged.memory.block_bytes, signature, numbers, copies)
+    return paged, ShardShape(paged.memory.block_bytes, signature, numbers, copies)
 
 
 def _paged(name: str, tensor: Any, spec: Any, num_blocks: int) -> tuple[Any, int]:

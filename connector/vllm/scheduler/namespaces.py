@@ -16,7 +16,7 @@ from kvshm.connector.vllm.scheduler.placement import OneHost
 from kvshm.connector.vllm.scheduler.request import RequestKeys, RequestState
 from kvshm.connector.vllm.scheduler.stamps import BlockStamps, Stamp
 from kvshm.connector.vllm.scheduler.weights import EngineWeights, Sharing
-from kvshm.connector.vllm.step_messages import RankWeights, Shard
+from kvshm.connector.vllm.step_messages import RankWeights, ShardShape
 from kvshm.transport.protocol.messages import EngineState, Namespace
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Namespaces:
         self._secret = secrets.token_bytes(16)  # for requests whose hashes are this engine's own
         self._sharing: Sharing | None = None  # until the ranks report, and while weights change
         self._warnings: set[str] = set()
-        self._shards: list[Shard] | None = None
+        self._shards: list[ShardShape] | None = None
         self._steps_without_shards = 0
         self._inputs: object = None  # from which `_namespace` was made
         self._namespace: Namespace | None = None
@@ -92,7 +92,7 @@ class Namespaces:
             self._steps_without_shards += 1
         return self._shards is None
 
-    def learn_shards(self, shards: dict[int, Shard]) -> None:
+    def learn_shards(self, shards: dict[int, ShardShape]) -> None:
         """Raises `Error`, with the reason, if the ranks' KV cannot be cached."""
         if shards and self._shards is None:
             self._shards = self._model.check_shards(shards)

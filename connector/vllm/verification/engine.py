@@ -23,7 +23,7 @@ _RESET_TRIES = 50
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     cached_tokens: int
     tokens: list[int]
     logprobs: list[dict[int, float]]  # of the likeliest tokens, at each place of the output
@@ -56,7 +56,7 @@ class Engine:
 
     def ask(
         self, prompt: list[int], load: bool = False, store: bool = False, fault: Fault | None = None
-    ) -> Reply:
+    ) -> Completion:
         """Answer greedily. kvshm neither loads nor stores unless it is asked to."""
         options = {"kvshm.skip_load": not load, "kvshm.skip_save": not store}
         sampling = vllm.SamplingParams(
@@ -69,7 +69,7 @@ class Engine:
         )
         with _exiting_on_a_hang():
             (output,) = self._llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
-        return _reply(output)
+        return _completion(output)
 
     def forget(self) -> None:
         """Empty vLLM's own prefix cache, and erase the KV, so that none can pass for loaded."""
@@ -82,11 +82,11 @@ class Engine:
         raise Error("vLLM's own cache could not be emptied, since blocks stay in use")
 
 
-def _reply(output: Any) -> Reply:
+def _completion(output: Any) -> Completion:
     (completion,) = output.outputs
     if completion.finish_reason != "length":
         raise Error(f"vLLM ended a request early, for the reason {completion.finish_reason!r}")
-    return Reply(
+    return Completion(
         output.num_cached_tokens or 0,
         list(completion.token_ids),
         [{token: each.logprob for token, each in place.items()} for place in completion.logprobs],

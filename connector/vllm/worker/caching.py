@@ -17,7 +17,7 @@ from kvshm.connector.vllm.model import shard
 from kvshm.connector.vllm.model.features import check_features
 from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.stats import Recorder, Stats
-from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled, Shard
+from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled, ShardShape
 from kvshm.connector.vllm.weights.calls import Effect
 from kvshm.connector.vllm.weights.rank import WeightWatch
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
@@ -47,7 +47,7 @@ class CachingWorker(UncachedWorker):
         self._settings, self._runtime = settings, runtime
         self._rank: int = config.parallel_config.rank
         self._stats = Recorder(counts_tokens=self._rank == 0)
-        self._shard: Shard | None = None
+        self._shard: ShardShape | None = None
         self._tensors: PagedTensors | None = None
         self._is_idle = False
         address = settings.address_for(config)

@@ -11,17 +11,17 @@ log = logging.getLogger(__name__)
 Activity = Literal["reading", "writing"]
 
 REST_S = 2.0  # between tries while reading or writing is failing
-_WARNING_INTERVAL_S = 300.0  # so that an endpoint that comes and goes does not fill the log
+_WARNING_INTERVAL_S = 60.0  # so that an endpoint that comes and goes does not fill the log
 
 
 class Health:
-    """Notes failures from any thread, spaces out the retries, and logs a failure once."""
+    """Notes failures from any thread, spaces out the retries, and logs each cause once."""
 
     def __init__(self) -> None:
         self.errors = 0
         self._next_try: dict[Activity, float] = {}
         self._warned_at = -math.inf
-        self._owes_recovery = False
+        self._logged_reasons: set[str] = set()  # since L2 last worked
         self._lock = threading.Lock()
 
     def is_failing(self, activity: Activity | None = None) -> bool:
@@ -40,16 +40,17 @@ class Health:
 
     def failed(self, activity: Activity, reason: str) -> None:
         with self._lock:
-            now, was_well = time.monotonic(), not self._next_try
+            now = time.monotonic()
             self.errors += 1
             self._next_try[activity] = now + REST_S
-            if was_well and now > self._warned_at + _WARNING_INTERVAL_S:
-                self._warned_at, self._owes_recovery = now, True
+            if reason not in self._logged_reasons and now > self._warned_at + _WARNING_INTERVAL_S:
+                self._warned_at = now
+                self._logged_reasons.add(reason)
                 log.warning("%s L2 fails, and L1 carries on alone: %s", activity, reason)
 
     def worked(self, activity: Activity) -> None:
         with self._lock:
             self._next_try.pop(activity, None)
-            if self._owes_recovery and not self._next_try:
-                self._owes_recovery = False
+            if self._logged_reasons and not self._next_try:
+                self._logged_reasons.clear()
                 log.info("L2 works again")

@@ -38,7 +38,8 @@ class Server:
             "from kvshm.server.process.child import main; main()"
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-c", start, str(os.getpid()), told],
+            [sys.executable, "-c", start, str(os.getpid())],
+            env=os.environ | {"_KVSHM_OPTIONS": told},  # any user can read a command line
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which may still need the server

@@ -52,7 +52,7 @@ _NOT_NEEDED = {
 }
 # Unless they are turned off, are empty, or have the value after the `=`.
 _REFUSED = {
-    "use --l2 file:///DIRECTORY or --l2 s3://BUCKET/PREFIX": "--l2-adapter=",
+    "use --l2 file:///DIRECTORY, s3://BUCKET/PREFIX or valkey://HOST/PREFIX": "--l2-adapter=",
     "remove it: what goes to L2 stays in L1 too": "--l2-store-policy=default",
     "remove it: HTTP listens on loopback, and clearing needs the server's secret": (
         "--api-key-file= --http-api-key-file="
@@ -66,7 +66,7 @@ _REFUSED = {
     "remove it: L1 is one pool in /dev/shm, of --l1-size-gb; --l2 adds a disk": (
         "--l1-manager= --l1-devdax-path= --gds-l1-path="
     ),
-    "remove it: a server serves one host, and hosts share KV through --l2 s3://BUCKET/PREFIX": (
+    "remove it: a server serves one host, and hosts share KV through a Valkey or a bucket in --l2": (
         "--p2p-advertise-url= --coordinator-url="
     ),
 }
@@ -149,6 +149,8 @@ def _split(arguments: list[str]) -> list[tuple[str, list[str]]]:
 
 
 def _unknown(typed: str, known: list[str]) -> str:
+    if "://" in typed:  # it may hold a password
+        return "a URL stands by itself among the flags; write it right after --l2 or --host"
     close = difflib.get_close_matches(typed.lower().replace("_", "-"), known, n=1, cutoff=0.75)
     remedy = f"did you mean {close[0]}?" if close else "see `kvshm server --help`"
     return f"the server has no option {typed!r}; {remedy}"

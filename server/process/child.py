@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 import sys
 
 from kvshm.server.process import logs
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    parent_pid, options = int(sys.argv[1]), Options(*json.loads(sys.argv[2]))
+    parent_pid, options = int(sys.argv[1]), Options(*json.loads(os.environ["_KVSHM_OPTIONS"]))
     try:
         if options.faults:
             raise Error("\n".join(options.faults))

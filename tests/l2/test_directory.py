@@ -258,6 +258,7 @@ def test_an_object_of_version_1_opens(start, folder):
         (["--l2", "file://relative/dir"], "must be file:///"),
         (["--l2", "s3://user:hunter2@bucket/prefix"], "must be s3://BUCKET"),
         (["--l2", "valkey://:hunter2@127.0.0.1:port"], "must be like valkey://"),
+        (["--l2=", "valkey://:hunter2@127.0.0.1:1"], "right after --l2"),
         (["--l2", "file:///proc/kvshm"], "cannot write to the L2 directory '/proc/kvshm'"),
         (["--l2", "~no-such-user/dir"], "write ~/DIRECTORY"),
         (["--l2", "s3://bucket", "--l2-size-gb", 1], "lifecycle rule"),

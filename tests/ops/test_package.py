@@ -70,6 +70,13 @@ def test_serve_applies_its_keywords(tmp_path, capfd):
     assert f"kvshm server: listening on {server.url}" in capfd.readouterr().err
 
 
+def test_serve_keeps_a_password_off_the_command_line():
+    with kvshm.serve(1 / 32, l2=f"valkey://:hunter2@127.0.0.1:{free_port()}") as server:
+        assert b"hunter2" not in Path(f"/proc/{server._process.pid}/cmdline").read_bytes()
+        with kvshm.connect(server.url) as client:
+            assert client.stats()["l2"].startswith("valkey://")
+
+
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [

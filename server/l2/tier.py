@@ -123,7 +123,7 @@ class Tier(Feature):
         used_bytes = self._backend.used_bytes
         size = {} if used_bytes is None else {"l2_used_bytes": used_bytes}
         return size | {
-            "l2": self._backend.location,
+            "l2": self._backend.location.encode(errors="backslashreplace").decode(),
             "l2_healthy": not self._health.is_failing(),
             "l2_queued_chunks": self._writer.queued,
             "l2_written_chunks_total": self._writer.written,

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,11 @@ def test_the_directory_may_be_deleted_under_the_server(start, folder):
     store(server, PROMPT)
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
     assert (server.clear(), load(server, PROMPT)) == (4, 1024)
+
+
+def test_the_status_shows_a_directory_whose_name_is_not_utf_8(start_server, tmp_path):
+    server = start_server("--l2", tmp_path / os.fsdecode(b"caf\xe9"))
+    assert server.status()["l2"].startswith(f"{tmp_path}/caf\\")
 
 
 def test_sigterm_flushes(start):

@@ -102,11 +102,12 @@ def _ranking(found: Recovered, retained_bytes: int) -> Iterable[int]:
 
     retentions = [it for it in found.annotations.values() if isinstance(it, RetentionRecord)]
     for retention in sorted(retentions, key=lambda it: -it.ends_at):
-        places = with_unranked_ancestors(reversed(retention.keys))
-        retained_bytes -= sum(arena.total_bytes(stored[place].extents) for place in places)
         if retention.ends_at <= time.time() or retained_bytes < 0:
             break
-        ranking.update(places)
+        for place in with_unranked_ancestors(reversed(retention.keys)):
+            retained_bytes -= arena.total_bytes(stored[place].extents)
+            if retained_bytes >= 0:
+                ranking[place] = None
     newest_first = sorted(stored, key=lambda place: -words[place + 1])
     return ranking | with_unranked_ancestors(stored[place].key for place in newest_first)
 

@@ -94,6 +94,15 @@ def test_a_smaller_pool_keeps_retained_prompts_as_far_as_their_share_goes(server
     assert chunks_loaded(server, range(8)) == [0, 0, 8, 8, 0, 8, 0, 8]
 
 
+def test_a_retained_prompt_that_exceeds_the_new_share_keeps_its_start(server):
+    restart(server, 96)
+    with Engine(server.url) as engine:
+        engine.client.store(tokens(20, 8), range(128), retain_s=900).result()
+    fill(server, range(8))
+    server.start("--l1-size-gb", "32MiB", "--retained-share", 1 / 8)
+    assert chunks_loaded(server, [20]) == [4]
+
+
 def test_leases_past_the_new_end_outlast_a_shrinking_and_a_growing(server, start_client):
     restart(server, 96)
     fill(server, range(9))

@@ -66,7 +66,7 @@ _REFUSED = {
     "remove it: L1 is one pool in /dev/shm, of --l1-size-gb; --l2 adds a disk": (
         "--l1-manager= --l1-devdax-path= --gds-l1-path="
     ),
-    "remove it: a server serves one host, and hosts share KV through a Valkey or a bucket in --l2": (
+    "remove it: a server serves one host, and hosts share KV through a Valkey or S3 in --l2": (
         "--p2p-advertise-url= --coordinator-url="
     ),
 }

@@ -25,7 +25,7 @@ class Clearing(Feature):
 
     def __init__(self, index: Index, report: StatusReport, l2: "Tier | None", post: Post) -> None:
         self._index, self._models, self._misses = index, report.models, report.misses
-        self._engines = report.engines
+        self._served_names = report.labels_by_served_name
         self._l2, self._post = l2, post
 
     def handlers(self) -> Mapping[type, Handler]:
@@ -56,7 +56,7 @@ class Clearing(Feature):
         by_label = self._models.by_label()
         served = {
             name: [namespace for each in labels for namespace in by_label.get(each, ())]
-            for name, labels in self._engines.labels_by_served_name().items()
+            for name, labels in self._served_names().items()
         }
         known = {name: namespaces for name, namespaces in served.items() if namespaces} | by_label
         for typed in label, label.strip(), label.strip().rstrip("/"):

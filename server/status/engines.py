@@ -34,10 +34,11 @@ class Engines:
         for number in [it for it in self._by_session if it not in numbers][:-_MAX_GONE]:
             del self._by_session[number]
 
-    def labels_by_served_name(self) -> dict[str, set[str]]:
-        """The models' labels that each name stands for, among the engines that are remembered."""
+    def labels_by_served_name(self, present: list[ServerSession]) -> dict[str, set[str]]:
+        """The labels that each name stands for. An engine may have only workers on this host."""
         found: dict[str, set[str]] = {}
-        for engine in self._by_session.values():
+        engines: list[_Engine | ServerSession] = [*self._by_session.values(), *present]
+        for engine in engines:
             if engine.origin.served_name:
                 found.setdefault(engine.origin.served_name, set()).add(engine.label)
         return found

@@ -15,6 +15,7 @@ from kvshm.shm_layout import arena
 from kvshm.transport.protocol.messages import KEY_BYTES
 
 MAX_EMPTY = 4096
+_MAX_ALIASES = 16
 MAX_ROWS = 256  # in the status
 OTHERS = "(others)"
 _UNLABELLED = "(unlabelled)"
@@ -27,6 +28,7 @@ def namespace_of(key: bytes) -> bytes:
 @dataclass(slots=True)
 class _Model:
     label: str = _UNLABELLED
+    aliases: tuple[str, ...] = ()  # the latest other labels under which it was used
     engine: str = ""  # the last to use it
     chunks: int = 0
     used_bytes: int = 0
@@ -53,11 +55,14 @@ class Models(Listener):
         if model.label is _UNLABELLED:
             model.label = label
             self.on_label(namespace, label)
+        elif label != model.label and label not in model.aliases:
+            model.aliases = (*model.aliases, label)[-_MAX_ALIASES:]
 
     def by_label(self) -> dict[str, list[bytes]]:
         found: dict[str, list[bytes]] = {}
         for namespace, model in itertools.chain(self._filled.items(), self._empty.items()):
-            found.setdefault(model.label, []).append(namespace)
+            for label in model.label, *model.aliases:
+                found.setdefault(label, []).append(namespace)
         return found
 
     def engines_in_l1(self) -> set[str]:

@@ -182,6 +182,9 @@ class StatusReport(Feature):
         for ticket, own_tokens in tally.own_hits:
             self.misses.own_hits.told(number, ticket, own_tokens)
 
+    def labels_by_served_name(self) -> dict[str, set[str]]:
+        return self.engines.labels_by_served_name(self._sessions.present())
+
     def _name_model(self, session: ServerSession, namespace: Namespace) -> None:
         self.models.name(key_prefixes(namespace)[0][:-1], session.label, session.engine)
 

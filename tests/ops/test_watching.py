@@ -177,6 +177,18 @@ def test_a_model_is_cleared_by_its_served_name_unless_a_label_reads_the_same(ser
     assert hits(server, "org/llama", "org/qwen", "mistral") == [0, 512, 0]
 
 
+def test_a_served_name_clears_what_its_worker_shares_under_another_label(server):
+    fill(server, "/models/a", "org/qwen")
+    register = m.Register("/models/b", "b", origin=m.Origin("chat"))  # no scheduler is here
+    with contextlib.ExitStack() as stack:
+        shared = stack.enter_context(client_of(server, "/models/a"))._registration.namespace
+        session = attach.attach_for_lookups(server.address, 20, register)
+        stack.callback(session.leave, Error("over"))
+        session.call(m.Lookup(shared, bytes(m.KEY_BYTES)), m.Done)
+        assert clear(server, "--model", "chat").stdout == "cleared 2 chunks\n"
+    assert hits(server, "/models/a", "org/qwen") == [0, 512]
+
+
 def test_the_status_tells_of_the_server_itself_and_of_clients_of_another_release(start_server):
     with own_name() as name:
         server = start_server("--keep-l1", name, "--eviction-policy", " Adaptive")

@@ -342,6 +342,7 @@ def test_an_overdue_store_frees_its_source_and_is_never_committed(host):
     engine.check_idle()
     lane.stuck = False
     host.run_copies()
+    host.pass_time(0.1)  # on mapped, the release waits for a frame to share
     assert not host.cache.index.entries and not host.cache.index.leased_entries
 
 

@@ -203,7 +203,9 @@ class Engine:
 
         def reset(reset_prefix_cache=self.pool.reset_prefix_cache):
             is_emptied = reset_prefix_cache()
-            self.has_stale_cache &= not is_emptied
+            # A request that outlives the reset computes with its old adapter again.
+            requests = self.scheduler.requests.values()
+            self.has_stale_cache &= not is_emptied or any(each.lora_request for each in requests)
             return is_emptied
 
         self.pool.free_blocks, self.pool.get_new_blocks = free, allocate

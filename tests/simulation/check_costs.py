@@ -8,7 +8,8 @@ One seed cannot be held to exactly that, so it has these allowances:
     overtakers        none: at most as many requests as there are seats go before an urgent one
 
 Hits end their prompts sooner, so that more of them run at once, as they would with larger steps.
-So a seed's peak is also compared with that of a plain run whose steps have no limit.
+So a seed's peak is also compared with that of a plain run whose steps have no limit. With
+priorities it may be one prompt more: a loaded hit keeps its blocks while urgent requests pass it.
 
 In a pool that barely holds two requests, which of them is preempted decides much of what follows.
 So one seed in 50 may take up to twice its allowances.
@@ -50,6 +51,7 @@ def checked_costs(seeds):
         peak_blocks = plain.peak_blocks
         if warm.peak_blocks > peak_blocks:
             peak_blocks = max(peak_blocks, workload.serve_plain(step_tokens=1 << 12).peak_blocks)
+        peak_blocks += workload.prompt_blocks * (workload.policy == "priority")
         shares = {  # of each allowance
             "passes": (warm.passes - plain.passes) / (0.05 * plain.passes + 2 * warm.loads),
             "peak_blocks": (warm.peak_blocks - peak_blocks) / (0.1 * peak_blocks + 8),

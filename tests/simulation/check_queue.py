@@ -211,6 +211,16 @@ def test_an_urgent_request_goes_before_a_backlog_of_hits(host, urgent_prompt):
     assert not any(request.is_finished() for request in backlog[2:])
 
 
+def test_only_the_loaded_hit_passes_an_urgent_request_that_needs_its_blocks(host):
+    engine = start_warm(host, [PROMPT[:33]], spare_blocks=0, sections=PRIORITY)  # 24 blocks
+    engine.add("hit", PROMPT[:33], 5, priority=1)
+    run(engine, lambda: loads(engine))
+    urgent = engine.add("urgent", [7] * 70, priority=0)
+    short = engine.add("short", [8] * 3, 5, priority=2)
+    run(engine, lambda: urgent.num_computed_tokens or short.num_computed_tokens)
+    assert urgent.num_computed_tokens
+
+
 def test_a_load_leaves_the_blocks_that_a_running_request_is_about_to_need(host):
     engine = start_warm(host, [PROMPT[:33]], spare_blocks=0)  # 24 blocks, and 9 for the hit
     running = engine.add("running", [7] * 58, 30)

@@ -70,6 +70,11 @@ class Workload:
             self._ask(step + rng.randint(1, 8), 1, URGENT)
             step += rng.randint(5, 40)
 
+    @property
+    def prompt_blocks(self):
+        """Of the longest document."""
+        return max(map(len, self.documents)) // FULL.block_tokens
+
     def serve_warm(self):
         """kvshm has every document, and vLLM's own cache has none."""
         with Host(random.Random(0), CHUNK, 1 << 20).installed() as host:

@@ -13,13 +13,11 @@ class ParkedRequests:
     """It outlives a fault of the connector's, since these requests must still get their turn."""
 
     def __init__(self) -> None:
-        self.loads: dict[
-            str, manifest.Request
-        ] = {}  # by id: vLLM's requests, from their allocation on
+        self.loads: dict[str, manifest.Request] = {}  # by id, from their allocation on
         self.loading: set[str] = set()  # those of `loads` that still wait for some rank's report
         self.streams: dict[str, manifest.Request] = {}
         self._loaded: set[str] = set()  # those of `loads` that every rank has reported
-        self._ready_this_step: tuple[bool, bool] | None = None
+        self._has_ready: bool | None = None  # found out once a step, if the engine is idle
 
     def park(self, request: manifest.Request) -> None:
         self.loads[request.request_id] = request
@@ -44,20 +42,18 @@ class ParkedRequests:
             self.unpark(request_id)
 
     def end_step(self) -> None:
-        self._ready_this_step = None
+        self._has_ready = None
 
     def must_give_way(self, is_engine_idle: bool) -> bool:
         """Whether a waiting request must let a parked one go first.
 
         vLLM stops at the first request that gets no blocks, even if one behind it has them. With
-        nothing running, that would be for good.
+        nothing running, that would be for good. Once one has given way, so do all in that step, or
+        they would overtake it.
         """
-        if not is_engine_idle or not (self.loads or self.streams):
-            return False
-        if self._ready_this_step is None:  # vLLM may ask about every waiting request
-            self._ready_this_step = self._has_ready_stream(), bool(self.ready_loads())
-        has_ready_stream, has_ready_load = self._ready_this_step
-        return has_ready_stream or (has_ready_load and bool(self.loads))
+        if self._has_ready is None and is_engine_idle and (self.loads or self.streams):
+            self._has_ready = self._has_ready_stream() or bool(self.ready_loads())
+        return bool(self._has_ready)
 
     def ready_loads(self) -> list[Any]:
         """The requests that have their KV, and wait only for a seat or for further blocks."""

@@ -442,6 +442,18 @@ def test_the_mask_of_a_mixed_prompt_is_in_its_key_and_its_stamp(host, prefix_cac
     assert serve(start(host), [0] * 45, **mixed(range(4, 20), 45)) == 32
 
 
+def test_hits_that_differ_only_in_their_masks_share_no_load(host):
+    tokens, masks = [0] * 35, {"wide": mixed(range(4, 20)), "narrow": mixed(range(4, 12))}
+    for mask in masks.values():
+        serve(start(host), tokens, **mask)
+    engine = start(host)
+    serve(engine, [9])
+    for name, mask in masks.items():
+        engine.add(name, tokens, **mask)
+    run(engine)
+    assert [job.request_id for job in loads(engine)] == list(masks)
+
+
 def serve_with_a_new_field(engine, value):
     request = configs.make_request(engine.scheduler, next(names), PROMPT)
     request.steering = value

@@ -43,7 +43,8 @@ class Leaders:
         """The request that this one should wait for, and the token up to which they will share."""
         first = self._first_lacking(state) if self._loads else None
         for load in self._loads.get(first, ()) if first else ():
-            if load.will_be_shared and (end_token := self._shared_end(state, load)):
+            is_alike = load.state.stamp == state.stamp  # equal hashes may hide a mask or an adapter
+            if is_alike and load.will_be_shared and (end_token := self._shared_end(state, load)):
                 leader = load.state.request
                 if self._has_waited_in_vain(state, leader):
                     return None

@@ -390,6 +390,22 @@ def test_no_rank_stores_until_all_are_known_to_have_the_same_adapter(
     assert len(host.cache.index.entries) == 4 * is_same
 
 
+@pytest.mark.parametrize("is_loaded_again", [False, True])
+def test_an_adapter_that_a_deep_sleep_discarded_stores_only_once_it_is_loaded_again(
+    host, monkeypatch, is_loaded_again
+):
+    engine = start(host)
+    serve(engine, [9], lora_request=ADAPTERS[0])
+    monkeypatch.setattr(engine.ranks[0], "device", torch.device("meta"))  # a CPU ignores sleep
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)
+    engine.core.nap(host.rng, level=2)
+    engine.core.reload_weights(1)
+    if is_loaded_again:
+        engine.ranks[0].adapters.clear()  # as vLLM's reload does from 0.29
+    serve(engine, lora_request=ADAPTERS[0])
+    assert cached_tokens(host) == 32 * is_loaded_again
+
+
 def test_an_adapter_that_comes_back_the_same_goes_on_hitting(host):
     engine = start(host, prefix_caching=False)
     serve(engine, lora_request=ADAPTERS[0])

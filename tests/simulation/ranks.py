@@ -75,6 +75,9 @@ class Rank:
         if lora.load_inplace or lora.lora_int_id not in self.adapters:
             self.adapters[lora.lora_int_id] = self._load_adapter(lora)
 
+    def list_loras(self):
+        return set(self.adapters)
+
     def _load_adapter(self, lora):
         return adapter_weights(lora)
 

@@ -11,6 +11,7 @@ passes them on to every rank, and none stores for an adapter until it has heard 
 import logging
 import os
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from kvshm.connector.vllm.keys.fingerprint import File, fingerprint, list_files
 log = logging.getLogger(__name__)
 
 _MAX_ADAPTERS = 16384
-_REPLACED = "its weights have been replaced; load it under a new name"
+_REPLACED = "its weights have been replaced or discarded; load it under a new name"
 
 
 class Adapter(NamedTuple):
@@ -100,6 +101,8 @@ class LoadedAdapters:
         self._keys: dict[int, str | None] = {}
         self._unheard_loads = Counter[int]()  # by number
         self._before_loading = _Reading([], None)
+        self._discarded: set[int] = set()  # by a sleep, and not loaded since
+        self._list_held: Callable[[], set[int]] = set
 
     def before_loading(self, lora: manifest.LoRARequest) -> None:
         self._before_loading = self._read(lora)
@@ -109,9 +112,21 @@ class LoadedAdapters:
         number, reading = lora.lora_int_id, self._before_loading
         key = reading.key if reading.files == _files_or_none(lora) else None
         self._note(Adapter(number, key))
+        self._discarded.discard(number)
         if (ranks := self._config.parallel_config.world_size) > 1:
             self._unheard_loads[number] += ranks  # since all of them load in the same step
         return Adapter(number, self._keys[number])
+
+    def note_discard(self, list_held: Callable[[], set[int]]) -> None:
+        """A sleep is discarding the weights' memory, in which the adapters lie too."""
+        self._discarded, self._list_held = set(self._keys), list_held
+
+    def take_spoiled(self) -> list[Adapter]:
+        """The discarded adapters that vLLM still takes for loaded. Call this before a step."""
+        numbers = self._discarded and self._discarded & self._list_held()
+        spoiled, self._discarded = [Adapter(number, None) for number in numbers], set()
+        self.hear_of(spoiled)
+        return spoiled
 
     def hear_of(self, loads: list[Adapter]) -> None:
         for loaded in loads:

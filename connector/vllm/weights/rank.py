@@ -55,7 +55,7 @@ class WeightWatch:
         self._unchecked.add(effect)
         for model in _models(worker).values():
             layers.digest_drops_from_now(model)
-            if effect is Effect.DISCARDS and worker.device.type != "cpu":  # a CPU ignores sleep
+            if discards_memory(worker, effect):
                 layers.forget_drops(model)
 
     def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
@@ -110,6 +110,10 @@ class WeightWatch:
             log.warning("kvshm: the weights cannot be digested", exc_info=error)
             return _Look(b"", f"reading them failed with {error!r}")
         return _Look(found.value, found.unseen and f"vLLM has repacked {found.unseen} unseen")
+
+
+def discards_memory(worker: Any, effect: Effect) -> bool:
+    return effect is Effect.DISCARDS and worker.device.type != "cpu"  # a CPU ignores sleep
 
 
 def _models(worker: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from kvshm.connector.vllm.settings import Settings
 from kvshm.connector.vllm.stats import Recorder, Stats
 from kvshm.connector.vllm.step_messages import Jobs, Progress, Settled, ShardShape
 from kvshm.connector.vllm.weights.calls import Effect
-from kvshm.connector.vllm.weights.rank import WeightWatch
+from kvshm.connector.vllm.weights.rank import WeightWatch, discards_memory
 from kvshm.connector.vllm.worker.accepted_jobs import AcceptedJobs
 from kvshm.connector.vllm.worker.place import PlaceReporter
 from kvshm.connector.vllm.worker.uncached import UncachedWorker
@@ -84,6 +84,8 @@ class CachingWorker(UncachedWorker):
         self._jobs.accept(jobs)
         self._adapters.hear_of(jobs.adapters)
         self._is_idle = jobs.idle
+        if not jobs.idle:
+            self._jobs.progress.adapters += self._adapters.take_spoiled()
         if jobs.wants_shards:
             if not self._shard:
                 raise Error("vLLM gave the connector no KV tensors")
@@ -127,6 +129,8 @@ class CachingWorker(UncachedWorker):
 
     def before_call(self, worker: Any, effect: Effect) -> None:
         self._weights.before_call(worker, effect)
+        if discards_memory(worker, effect):
+            self._adapters.note_discard(worker.list_loras)
 
     def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
         self._weights.after_call(worker, effect, has_succeeded)

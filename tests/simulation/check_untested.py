@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,7 @@ from vllm.v1.request import RequestStatus
 from kvshm.connector.vllm.compat import releases
 from kvshm.connector.vllm.connector import KVShmConnector
 from kvshm.connector.vllm.optional import untested_requests
+from kvshm.connector.vllm.weights import layers
 from tests.engine.configs import add_field
 from tests.simulation.check_status import rows
 from tests.simulation.configs import RELEASE, Layer
@@ -120,6 +122,17 @@ def test_a_new_setting_must_have_its_default(host, value, declared, hit):
     engine = Engine(host, config, [{"layers.0": FULL}])
     assert [serve_and_evict(engine) for _ in range(2)] == [0, hit]
     assert hit or "cache_config.novel" in rows(host)[0]["reason"]
+
+
+def test_an_unknown_method_of_the_workers_may_be_called_once_and_then_ends_caching(host):
+    engine = start(host)
+    with mock.patch.object(layers, "digest_models", wraps=layers.digest_models) as digests:
+        engine.core.call("poll_novelties")
+        assert [serve_and_evict(engine) for _ in range(2)] == [0, 32]
+        for _ in range(10):
+            engine.core.call("poll_novelties")
+    assert (serve(engine), digests.call_count) == (0, 2)
+    assert "'poll_novelties'" in rows(host)[0]["reason"]
 
 
 def test_a_stream_ends_caching(host):

@@ -105,12 +105,15 @@ class _WatchedCalls:
 
     def __init__(self, send: Any, connectors: list[Any]) -> None:
         self._send, self._connectors = send, connectors
+        self._unknown_methods: set[str] = set()  # that have been called on an untested release
 
     def __call__(self, method: Any, *arguments: Any, **options: Any) -> Any:
         effect = EFFECTS.get(method) if isinstance(method, str) else None
         if effect is Effect.HARMLESS or method is patches.settle_jobs:
             return self._send(method, *arguments, **options)
         is_unknown = effect is None  # a worker sees for itself only the classified methods
+        if is_unknown and isinstance(method, str) and releases.is_limited(vllm.__version__):
+            self._bear_once(method)
         if is_unknown:
             self.ask_ranks("before_call", Effect.ANYTHING)
         try:
@@ -130,6 +133,15 @@ class _WatchedCalls:
 
         for number, connector in enumerate(self._connectors):
             connector.learn_from_ranks(functools.partial(news_for, number))
+
+    def _bear_once(self, method: str) -> None:
+        """A new release may call a new method all the time, and each call would cost a digest."""
+        from kvshm.connector.vllm.model import untested
+
+        if method in self._unknown_methods:
+            for connector in self._connectors:
+                answering()(connector.give_up)(untested.refusal(f"while it calls {method!r}"))
+        self._unknown_methods.add(method)
 
 
 def _look_before_reset(

@@ -54,6 +54,13 @@ def test_two_releases_cache_unasked_and_a_third_does_not(host, behind_by, count,
     assert "is untested" in row["reason"] if hit else _REMEDY in row["reason"]
 
 
+def test_the_variable_at_0_keeps_it_uncached(host, monkeypatch):
+    monkeypatch.setenv(releases.UNTESTED_VARIABLE, "0")
+    engine = start(host)
+    assert [serve_and_evict(engine) for _ in range(2)] == [0, 0]
+    assert _REMEDY in rows(host)[0]["reason"]
+
+
 def test_it_shares_nothing_with_a_kvshm_that_has_tested_the_release(host, behind_by):
     serve(start(host))
     assert serve(start(host)) == 32

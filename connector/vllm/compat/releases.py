@@ -23,7 +23,7 @@ def may_cache(version: str) -> bool:
 
 def check_version(version: str) -> None:
     """Raises unless kvshm may cache on this release."""
-    if not (is_tested(version) or _follows_newest(version) or allows_untested()):
+    if not (is_tested(version) or _untested_setting(default=_follows_newest(version))):
         span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
         raise Error(
             f"kvshm supports vLLM {span}, and this is {version}; install one of those, or "
@@ -44,11 +44,15 @@ def is_limited(version: str) -> bool:
 
 
 def allows_untested() -> bool:
-    return parse_flag(os.environ.get(UNTESTED_VARIABLE, "").strip() or False, UNTESTED_VARIABLE)
+    return _untested_setting(default=False)
 
 
 def number(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def _untested_setting(default: bool) -> bool:
+    return parse_flag(os.environ.get(UNTESTED_VARIABLE, "").strip() or default, UNTESTED_VARIABLE)
 
 
 def _follows_newest(version: str) -> bool:

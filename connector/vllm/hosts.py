@@ -31,7 +31,8 @@ class Place:
     server: str  # as `name_server` gives it
     epoch: int | None  # of that server, or None while it is away
     identity: bytes  # of the weights and settings that this rank has
-    why_private: str  # if that identity is random, as they cannot be known
+    identity_but_for_weights: bytes  # for when those are known by their content
+    why_private: str  # if the identities are random, as the settings cannot be known
 
 
 @dataclass(frozen=True)

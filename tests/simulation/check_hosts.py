@@ -200,6 +200,14 @@ def test_the_schedulers_files_do_not_stand_for_those_that_changed_on_another_hos
     assert [reused(engine), reused(engine), reused(start(host))] == [0, WHOLE, 0]
 
 
+def test_engines_share_the_same_new_weights_however_they_knew_their_first(host, other):
+    engines = [start(host, settings={"kvshm.weights": way}) for way in ("files", "content")]
+    for engine in engines:
+        serve(engine, [9])
+        engine.core.reload_weights(1)
+    assert [reused(engine) for engine in engines] == [0, WHOLE]
+
+
 def test_a_data_parallel_engine_keeps_the_node_that_vllm_renumbers():
     config = configs.make_config()
     config = configs.changed(config, parallel_config={"nnodes": 2, "node_rank": 1})

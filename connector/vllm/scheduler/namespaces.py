@@ -139,9 +139,8 @@ class Namespaces:
         inputs = chunk_tokens, sharing, self.changes, self._placement.layout
         if self._inputs != inputs:
             self._inputs = inputs
-            namespace = self._placement.narrow(
-                self._model.namespace(self._shards, chunk_tokens, sharing.content)
-            )
+            whole = self._model.namespace(self._shards, chunk_tokens, sharing.content)
+            namespace = self._placement.narrow(whole, sharing.content)
             self._namespace = _within(namespace, sharing.secret)
         return self._namespace
 

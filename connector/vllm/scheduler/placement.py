@@ -33,8 +33,11 @@ class OneHost:
         """Whether every rank has its server, as far as the scheduler knows."""
         return True
 
-    def narrow(self, whole: Namespace) -> Namespace:
-        """The namespace of the scheduler's host, given one with all of the engine's ranks."""
+    def narrow(self, whole: Namespace, content: bytes) -> Namespace:
+        """The namespace of the scheduler's host, given one with all of the engine's ranks.
+
+        `content` is the digest of their weights, or empty if those are known by their files.
+        """
         return whole
 
     def wake(self) -> None:
@@ -71,8 +74,9 @@ class Placement(OneHost):
             self._judge()
         return self._is_complete
 
-    def narrow(self, whole: Namespace) -> Namespace:
-        identities = [self._places[rank].identity for rank in sorted(self._places)]
+    def narrow(self, whole: Namespace, content: bytes) -> Namespace:
+        places = [self._places[rank] for rank in sorted(self._places)]
+        identities = [it.identity_but_for_weights if content else it.identity for it in places]
         if len(self._all) == 1 and len(set(identities)) == 1:
             self.hosts = ()
             return whole

@@ -19,7 +19,13 @@ class PlaceReporter:
         identities = identify(config, weights)
         identity = identities.given(b"")
         why_private = "" if identity.facts else identities.why_private
-        self._place = Place(name_server(address), None, identity.digest, why_private)
+        self._place = Place(
+            name_server(address),
+            None,
+            identity.digest,
+            identities.but_for_weights.digest,
+            why_private,
+        )
         self._has_reported = False
 
     def take_news(self, transfers: Transfers | None) -> Place | None:

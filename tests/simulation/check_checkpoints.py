@@ -4,6 +4,7 @@ import pytest
 
 from tests.simulation import configs  # isort: skip (it sets vLLM's environment)
 
+from tests.simulation.check_requests import serve_image
 from tests.simulation.check_status import rows
 from tests.simulation.configs import Layer
 from tests.simulation.serving import serve_and_evict, start
@@ -45,6 +46,15 @@ def test_two_copies_of_one_checkpoint_share_nothing(host, monkeypatch):
     for engine in copies:
         engine.scheduler.connector.checkpoint_restore()
     assert [serve_and_evict(engine) for engine in copies * 2] == [0, 0, 32, 32]
+
+
+def test_restored_engines_share_new_weights_but_no_media(host):
+    engines = [start(host), start(host)]
+    for engine in engines:
+        checkpoint(engine)
+        engine.core.reload_weights(1)
+    assert [serve_image(engine, "c" * 64) for engine in engines * 2] == [0, 0, 32, 32]
+    assert [serve_and_evict(engine) for engine in engines] == [0, 32]
 
 
 def test_an_uncached_engine_leaves_too_and_gives_its_reason_again(host):

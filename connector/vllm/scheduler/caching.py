@@ -101,6 +101,7 @@ class CachingScheduler(UncachedScheduler):
         engine.reopen_lookups(self.lookups, endpoint)
         # Every copy of a checkpoint has the same secrets, which keep engines' own entries apart.
         self.namespaces.reset()
+        self._eligibility.trusts_media_ids = False
         self._report_state()
 
     def bind_scheduler(self, scheduler: manifest.Scheduler) -> None:

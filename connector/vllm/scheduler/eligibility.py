@@ -26,6 +26,7 @@ class Eligibility:
         self._config, self.adapters = config, Adapters(config)
         role = config.kv_transfer_config.kv_role
         self._loads, self._stores = role != "kv_producer", role != "kv_consumer"
+        self.trusts_media_ids = True  # while a client's ids get a mark that no other engine has
         self.limit = ""  # why the engine does less than its role asks
         if self._loads and probes.needs_routes_of_a_hit(config):
             self._loads = False
@@ -64,7 +65,10 @@ class Eligibility:
             state.uncached_reason = "bad_option"
             return state
         state.tags = options.tags
-        state.is_private = not all(_is_named_by_content(config, x) for x in request.mm_features)
+        state.is_private = not all(
+            self.trusts_media_ids and _is_named_by_content(config, item)
+            for item in request.mm_features
+        )
         state.may_load = self._loads and not options.skip_load and self._may_hit(request)
         if self._stores and not options.skip_save:
             limit = options.max_offload_tokens

@@ -33,7 +33,7 @@ class Costs:
     passes: int = 0  # of the model
     peak_blocks: int = 0
     preemptions: int = 0
-    overtakers: int = 0  # the most that began while a more urgent request waited
+    overtakers: int = 0  # the most that began while a more urgent request waited for a seat
     loads: int = 0
 
 
@@ -122,7 +122,8 @@ def measure(engine, arrivals):
         costs.peak_blocks = max(costs.peak_blocks, used_blocks)
         begun = [waiting.pop(name)[0] for name in output.num_scheduled_tokens if name in waiting]
         for request, overtakers in waiting.values():
-            if request.priority == URGENT:
+            is_seated = request.status.name == "WAITING_FOR_REMOTE_KVS"  # a load holds a seat
+            if request.priority == URGENT and not is_seated:
                 overtakers += [each for each in begun if each.priority > URGENT]
                 costs.overtakers = max(costs.overtakers, len(overtakers))
         return output

@@ -260,6 +260,21 @@ def test_aborted_loads_that_are_stuck_leave_room_to_recompute(host):
 # What vLLM need not wait for
 
 
+@EITHER_SCHEDULER
+def test_a_failed_load_frees_its_blocks_behind_a_request_that_needs_them(host, async_scheduling):
+    prompts = [[number] * 65 for number in (1, 2)]  # 17 blocks each, of 24
+    engine = start_warm(host, prompts, spare_blocks=0, async_scheduling=async_scheduling)
+    stick(host)
+    requests = [engine.add(next(names), prompt) for prompt in prompts]
+    run(engine, lambda: loads(engine))
+    stick(host, False)
+    host.run_copies()
+    engine.core.reset_prefix_cache(True)  # the first starts again, and the second loads meanwhile
+    host.copy_failure_rate = 1
+    run(engine)
+    assert len(loads(engine)) == 2 and all(request.is_finished() for request in requests)
+
+
 def test_vllm_is_told_what_it_need_not_wait_for_or_do_without(host):
     (connector,) = start(host).connectors
     assert not connector.has_unordered_loads and not connector.supports_divergent_local_hybrid_hits

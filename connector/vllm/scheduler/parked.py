@@ -52,7 +52,8 @@ class ParkedRequests:
         they would overtake it.
         """
         if self._has_ready is None and is_engine_idle and (self.loads or self.streams):
-            self._has_ready = self._has_ready_stream() or bool(self.ready_loads())
+            # A failed load counts too: vLLM frees its blocks only when it comes to that request.
+            self._has_ready = bool(self._loaded) or self._has_ready_stream()
         return bool(self._has_ready)
 
     def ready_loads(self) -> list[Any]:

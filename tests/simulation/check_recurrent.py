@@ -38,6 +38,8 @@ def test_conversations_hit_their_system_prompt_from_the_third_on(host, state, un
 def test_a_prompt_hits_to_its_last_edge_whatever_the_match_unit(host, state, unit, length):
     cache = {"cache_config": SPARSE | {"prefix_match_unit": unit}}
     engine = start(host, [state, FULL], sections=cache)
+    if RELEASE < 32 and not (unit or length % 4):
+        pytest.skip("vLLM keeps only the state after the last token, from which nothing resumes")
     assert tokens_hit(engine, [range(length)] * 2) == [0, (length - 1) // 4 * 4]
 
 

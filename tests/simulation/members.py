@@ -8,6 +8,11 @@ from tests.simulation.adapters import adapter
 class _Member(base.KVConnectorBase_V1, base.SupportsHMA):
     requires_kv_delivery = False
 
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config):
+        """vLLM 0.34 hashes a drafter's lookahead only if every member says so."""
+        return True
+
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return 0, False
 

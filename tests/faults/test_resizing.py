@@ -97,6 +97,7 @@ def test_a_smaller_pool_keeps_retained_prompts_as_far_as_their_share_goes(server
 def test_a_retained_prompt_that_exceeds_the_new_share_keeps_its_start(server):
     restart(server, 96)
     with Engine(server.url) as engine:
+        engine.store(20, 8)
         engine.client.store(tokens(20, 8), range(128), retain_s=900).result()
     fill(server, range(8))
     server.start("--l1-size-gb", "32MiB", "--retained-share", 1 / 8)

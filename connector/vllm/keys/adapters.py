@@ -123,8 +123,10 @@ class LoadedAdapters:
 
     def take_spoiled(self) -> list[Adapter]:
         """The discarded adapters that vLLM still takes for loaded. Call this before a step."""
-        numbers = self._discarded and self._discarded & self._list_held()
-        spoiled, self._discarded = [Adapter(number, None) for number in numbers], set()
+        if not self._discarded:
+            return []
+        spoiled = [Adapter(number, None) for number in self._discarded & self._list_held()]
+        self._discarded.clear()
         self.hear_of(spoiled)
         return spoiled
 

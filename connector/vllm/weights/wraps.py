@@ -112,9 +112,9 @@ class _WatchedCalls:
         if effect is Effect.HARMLESS or method is patches.settle_jobs:
             return self._send(method, *arguments, **options)
         is_unknown = effect is None  # a worker sees for itself only the classified methods
-        if is_unknown and isinstance(method, str) and releases.is_limited(vllm.__version__):
-            self._bear_once(method)
         if is_unknown:
+            if isinstance(method, str) and releases.is_limited(vllm.__version__):
+                self._end_caching_if_repeated(method)
             self.ask_ranks("before_call", Effect.ANYTHING)
         try:
             return self._send(method, *arguments, **options)
@@ -134,7 +134,7 @@ class _WatchedCalls:
         for number, connector in enumerate(self._connectors):
             connector.learn_from_ranks(functools.partial(news_for, number))
 
-    def _bear_once(self, method: str) -> None:
+    def _end_caching_if_repeated(self, method: str) -> None:
         """A new release may call a new method all the time, and each call would cost a digest."""
         from kvshm.connector.vllm.model import untested
 

@@ -1,5 +1,6 @@
 """`kvshm.serve`, the package's surface, and the examples that need no vLLM."""
 
+import ast
 import inspect
 import re
 import signal
@@ -8,12 +9,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, requires, version
 from pathlib import Path
 
 import pytest
 import torch
 import typer.main
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import kvshm
 from kvshm._cli import app
@@ -36,6 +39,26 @@ def test_every_public_name_resolves_and_no_other_does():
     assert all(callable(getattr(kvshm, name)) for name in kvshm.__all__)
     assert not hasattr(kvshm, "Session")
     assert kvshm.__version__ == version("kvshm")
+
+
+def packages_imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def test_every_package_that_kvshm_imports_is_declared():
+    """One that only vLLM brings is missing wherever kvshm is installed or checked without it."""
+    folder = Path(kvshm.__file__).parent
+    files = [*folder.glob("*.py"), *folder.glob("*/**/*.py")]
+    imported = {package for file in files for package in packages_imported_by(file)}
+    assert {"zmq", "vllm"} <= imported  # so the search went through the linked folders
+    declared = {canonicalize_name(Requirement(line).name) for line in requires("kvshm")}
+    providers = packages_distributions()
+    for package in imported - sys.stdlib_module_names - {"kvshm", "vllm"}:
+        assert declared & set(map(canonicalize_name, providers[package])), package
 
 
 def test_serve_applies_its_arguments_and_leaves_nothing_on_close():

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from blake3 import blake3
 
-blake3 = pytest.importorskip("blake3").blake3  # it comes with vLLM
-
-from kvshm.connector.vllm.weights import hashing  # noqa: E402
+from kvshm.connector.vllm.weights import hashing
 
 BASE = torch.arange(6 * 10 * 14, dtype=torch.float32).reshape(6, 10, 14)
 TENSORS = {

@@ -5,8 +5,6 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-pytest.importorskip("blake3")  # it comes with vLLM
-
 from kvshm.connector.vllm.weights import layers
 from kvshm.shm_layout.errors import Error
 

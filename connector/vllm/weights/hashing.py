@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 import torch
-from blake3 import blake3  # a dependency of vLLM's
+from blake3 import blake3
 
 PIECE_BYTES = 32 << 20
 _MAX_THREADS = 8

@@ -13,7 +13,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvshm.connector import attach, tensors
 from kvshm.connector.link import CLOSED, Link
@@ -42,6 +42,19 @@ _HEARTBEAT_INTERVAL_S = 10.0
 _RECENT_LOOKUPS = 256
 
 
+class _Lookup(NamedTuple):
+    """What a client remembers of a lookup, so that the retrieve which follows is not counted."""
+
+    last_key: bytes
+    hit_keys: bytes
+
+    def covers(self, keys: bytes) -> bool:
+        """Whether these keys are those that it asked for, or a leading part of its hit."""
+        if keys and self.hit_keys.startswith(keys):
+            return True
+        return keys == self.hit_keys or keys[-m.KEY_BYTES :] == self.last_key
+
+
 @dataclass(frozen=True, eq=False)
 class _Registration:
     """What one call of `register` has set up. Each has its own link and session."""
@@ -51,8 +64,7 @@ class _Registration:
     tensors: tensors.PagedTensors
     namespace: m.Namespace
     addresses: list[tuple["torch.Tensor", int]]  # where each tensor's memory was at that call
-    # The lookups that no retrieve has followed yet: the last key of each, and of its hit.
-    lookups: collections.deque[tuple[bytes, bytes]] = field(
+    lookups: collections.deque[_Lookup] = field(  # that no retrieve has followed yet
         default_factory=lambda: collections.deque(maxlen=_RECENT_LOOKUPS)
     )
 
@@ -61,14 +73,13 @@ class _Registration:
         return chunk_keys(tokens, length, self.namespace.chunk_tokens)
 
     def note_lookup(self, keys: bytes, hit_chunks: int) -> None:
-        self.lookups.append(
-            (keys[-m.KEY_BYTES :], keys[: hit_chunks * m.KEY_BYTES][-m.KEY_BYTES :])
-        )
+        self.lookups.append(_Lookup(keys[-m.KEY_BYTES :], keys[: hit_chunks * m.KEY_BYTES]))
 
     def retrieval(self, keys: bytes) -> m.Retrieve:
         """The request for a prefix. It counts as a lookup, unless it follows one."""
-        last_key = keys[-m.KEY_BYTES :]
-        earlier = next((it for it in self.lookups.copy() if last_key in it), None)
+        covering = [lookup for lookup in self.lookups.copy() if lookup.covers(keys)]
+        # A longer hit is left for the retrieve that takes more of it.
+        earlier = min(covering, key=lambda lookup: len(lookup.hit_keys), default=None)
         if earlier:
             _discard(self.lookups, earlier)
         return m.Retrieve(self.namespace, keys, [0], is_lookup=not earlier)

@@ -120,6 +120,11 @@ def test_a_retrieve_counts_as_a_lookup_unless_it_follows_one(server, route):
         assert counts_after_retrieving(768) == (2304, 1024)
         assert counts_after_retrieving(client.lookup(tokens_of(0, 768))) == (3072, 1536)
         assert counts_after_retrieving(512) == (3584, 2048)
+        client.lookup(tokens_of(0, 768))
+        assert counts_after_retrieving(256) == (4352, 2560)
+        client.lookup(tokens_of(0, 512))
+        client.lookup(tokens_of(0, 256))
+        assert counts_after_retrieving(256) == counts_after_retrieving(512) == (5120, 3328)
 
 
 def test_engines_show_with_their_states_and_what_keeps_them_apart(watched):

@@ -10,7 +10,7 @@ import torch
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
-from tests.simulation.configs import Layer
+from tests.simulation.configs import RELEASE, Layer
 from tests.simulation.connector import KVShmConnector
 from tests.simulation.engine import Engine
 from tests.simulation.serving import (
@@ -26,6 +26,7 @@ from tests.simulation.serving import (
 )
 
 _LAUNCHED_APART = {"distributed_executor_backend": "external_launcher", "world_size": 2}
+_FOR_LOOKAHEAD = "use vLLM 0.34" if RELEASE < 34 else "leave lookahead block hashes on"
 _MEAN_POOLING = {"pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
 
 
@@ -58,7 +59,7 @@ def test_what_cannot_be_cached_is_served_with_one_line_that_says_why(host, lines
 @pytest.mark.parametrize(
     ("reason", "layers", "sections"),
     [
-        ("use vLLM 0.34", [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
+        (_FOR_LOOKAHEAD, [FULL], {"speculative_config": SimpleNamespace(method="eagle")}),
         ("drafter (dflash)", [FULL], {"speculative_config": SimpleNamespace(method="dflash")}),
         ("pooling needs every token", [FULL], {"model_config": _MEAN_POOLING}),
         ("a scheduler of its own", [FULL], {"parallel_config": _LAUNCHED_APART}),

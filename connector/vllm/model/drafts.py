@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import vllm
+
 from kvshm.connector.vllm.compat import manifest, probes, releases
 from kvshm.connector.vllm.keys.identity import METHODS_WITHOUT_KV
 from kvshm.shm_layout.errors import Error
@@ -28,9 +30,12 @@ def lookahead_tokens(config: manifest.Config) -> int:
     if not reads_ahead:
         return 0
     if not (tokens := probes.hashed_lookahead(config)):
+        remedy = "leave lookahead block hashes on, and use no other connector that refuses them"
+        if releases.number(vllm.__version__) < (0, 34):
+            remedy = "use vLLM 0.34 or later"
         raise Error(
             f"the KV of its drafter ({method}) depends on later tokens, which vLLM's hashes leave "
-            "out; use vLLM 0.34 or later, with lookahead block hashes left on"
+            f"out; {remedy}"
         )
     return tokens
 

@@ -56,12 +56,11 @@ def unclassified_in(folder: Path) -> Work:
 
 
 def unclassified() -> Work:
-    from kvshm.connector.vllm.compat import manifest
     from kvshm.connector.vllm.keys import request_fields
     from kvshm.connector.vllm.weights import calls
 
     lists = {
-        "Names that compat/manifest.py declares and the release lacks": manifest.missing,
+        "Names that compat/manifest.py declares and the release lacks": _missing_names,
         "Fields to classify in keys/field_table.py": _unclassified_fields,
         "Request fields to classify in keys/request_fields.py": request_fields.unclassified,
         "Worker methods to classify in weights/calls.py": calls.unclassified,
@@ -73,6 +72,14 @@ def unclassified() -> Work:
         except Exception as error:  # the other lists are still of use
             work[heading] = [f"they cannot be listed: {error!r}"]
     return work
+
+
+def _missing_names() -> list[str]:
+    import vllm
+
+    from kvshm.connector.vllm.compat import manifest
+
+    return manifest.missing(vllm.__version__)
 
 
 def _unclassified_fields() -> list[str]:

@@ -90,7 +90,7 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
             _log_settings(config, self._settings)
         releases.check_version(vllm.__version__)
         self._settings.check_nodes(config)
-        manifest.check()
+        manifest.check(vllm.__version__)
         untested.check_transport(self._settings.transport)
         if self._is_scheduler:
             patches.wrap_scheduler()
@@ -322,19 +322,19 @@ class KVShmConnector(KVConnectorBase_V1, probes.SupportsHMA):
         return self.worker_side.take_news()
 
     @guarded()
-    def on_engine_started(self, worker: Any) -> None:
+    def on_engine_started(self, worker: manifest.Worker) -> None:
         self.worker_side.on_engine_started(worker)
 
     @guarded()
-    def before_call(self, worker: Any, effect: Effect) -> None:
+    def before_call(self, worker: manifest.Worker, effect: Effect) -> None:
         self.worker_side.before_call(worker, effect)
 
     @guarded()
-    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+    def after_call(self, worker: manifest.Worker, effect: Effect, has_succeeded: bool) -> None:
         self.worker_side.after_call(worker, effect, has_succeeded)
 
     @guarded()
-    def look_again(self, worker: Any) -> None:
+    def look_again(self, worker: manifest.Worker) -> None:
         self.worker_side.look_again(worker)
 
     @guarded()

@@ -14,6 +14,8 @@ import pytest
 
 from tests.simulation.configs import RELEASE  # isort: skip (it sets vLLM's environment)
 
+import vllm
+
 from kvshm.connector.vllm import connector
 from kvshm.connector.vllm.compat import declaring, manifest
 from tests.simulation.connector import KVShmConnector
@@ -30,7 +32,7 @@ _IS_A_LONG_RUN = int(os.environ.get("KVSHM_TEST_SEEDS", "0,250").split(",")[1]) 
 
 
 def test_this_release_has_all_that_is_declared():
-    assert not manifest.missing()
+    assert not manifest.missing(vllm.__version__)
 
 
 def with_name_changed(owner, name):
@@ -89,7 +91,7 @@ def renamed(path, name):
 @pytest.mark.parametrize(("path", "name"), _NAMES if _IS_A_LONG_RUN else _NAMES[::8])
 def test_with_one_name_changed_the_engine_serves_uncached_and_says_which(lines, path, name):
     with Host(random.Random(0), CHUNK).installed() as host, renamed(path, name):
-        assert manifest.missing() == [f"{path}.{name}"]
+        assert manifest.missing(vllm.__version__) == [f"{path}.{name}"]
         engine = start(host)
         requests = [engine.add(str(number), PROMPT, 3) for number in range(2)]
         run(engine)

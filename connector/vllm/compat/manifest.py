@@ -7,6 +7,7 @@ one is missing. `Since` marks those that an older release may lack, which only p
 Three tables hold the rest, and each has a rule for what it does not know: keys/field_table.py,
 keys/request_fields.py and weights/calls.py. What only older releases have is in probes.py alone.
 A model's layers and its loaders are left out, since the scheduler's process must not import them.
+This module does not import vLLM, so that one which only names its types works without it.
 """
 
 import enum
@@ -15,8 +16,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Protocol
 
-import vllm
-
 from kvshm.connector.vllm.compat import releases
 from kvshm.connector.vllm.compat.declaring import DECLARATIONS, Since, declares
 from kvshm.shm_layout.errors import Error
@@ -24,17 +23,17 @@ from kvshm.shm_layout.errors import Error
 MaybeNone = Any  # in a union, for what callers have ruled out as None where mypy cannot see it
 
 
-def missing() -> list[str]:
+def missing(version: str) -> list[str]:
     """A version that is below the oldest, as a source build's is, is asked only for the oldest."""
-    minor = max(releases.OLDEST, min(releases.number(vllm.__version__), releases.NEWEST))[1]
+    minor = max(releases.OLDEST, min(releases.number(version), releases.NEWEST))[1]
     return [name for declaration in DECLARATIONS for name in declaration.missing(minor)]
 
 
 @functools.cache
-def check() -> None:
-    if names := missing():
+def check(version: str) -> None:
+    if names := missing(version):
         raise Error(
-            f"vLLM {vllm.__version__} lacks {', '.join(names)}; upgrade kvshm, or install a "
+            f"vLLM {version} lacks {', '.join(names)}; upgrade kvshm, or install a "
             "release of vLLM that it has been tested on"
         )
 
@@ -466,6 +465,21 @@ class EngineCore(Protocol):
 class WorkerWrapper(Protocol):
     vllm_config: Config
     init_device: object
+
+
+@declares("v1.worker.worker_base:WorkerBase")
+class WorkerBase(Protocol):
+    vllm_config: Config
+    device: Any  # torch's
+
+    def get_model(self) -> Any: ...
+    def list_loras(self) -> set[int]: ...
+
+
+class Worker(WorkerBase, Protocol):
+    """What each device's worker adds. It is not checked, as that would import the model runner."""
+
+    def get_draft_model(self) -> Any: ...
 
 
 @declares("engine.arg_utils:EngineArgs")

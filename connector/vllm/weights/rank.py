@@ -42,12 +42,12 @@ class WeightWatch:
         self._open_calls = 0
         self._is_asleep = self._is_in_update = False
 
-    def digest_original(self, worker: Any) -> None:
+    def digest_original(self, worker: manifest.Worker) -> None:
         if not (self._latest or self._unchecked or self._is_asleep):
             self._original = self._latest = look = self._look(worker)
             self.report = dataclasses.replace(self.report, digest=look.digest, gap=look.gap)
 
-    def before_call(self, worker: Any, effect: Effect) -> None:
+    def before_call(self, worker: manifest.Worker, effect: Effect) -> None:
         self._open_calls += 1
         if effect in _LEAVE_THEM_ALONE:
             return
@@ -58,7 +58,7 @@ class WeightWatch:
             if discards_memory(worker, effect):
                 layers.forget_drops(model)
 
-    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+    def after_call(self, worker: manifest.Worker, effect: Effect, has_succeeded: bool) -> None:
         self._open_calls -= 1
         if effect in (Effect.SLEEPS, Effect.DISCARDS):
             self._is_asleep = True  # even if it failed halfway
@@ -68,13 +68,13 @@ class WeightWatch:
             self._is_in_update = effect is Effect.UPDATES
         self._check(worker)
 
-    def look_again(self, worker: Any) -> None:
+    def look_again(self, worker: manifest.Worker) -> None:
         """Something may have written to the weights with no call."""
         if self._latest:
             self._unchecked.add(Effect.ANYTHING)
             self._check(worker)
 
-    def _check(self, worker: Any) -> None:
+    def _check(self, worker: manifest.Worker) -> None:
         if self._open_calls or not self._unchecked:
             return
         updates = self.report.updates + 1
@@ -95,7 +95,7 @@ class WeightWatch:
         self.report = dataclasses.replace(report, has_files=self.report.has_files)
         self._on_update()
 
-    def _look(self, worker: Any) -> _Look:
+    def _look(self, worker: manifest.Worker) -> _Look:
         try:
             _check_holds_its_weights(self._config)
             models = _models(worker)
@@ -112,11 +112,11 @@ class WeightWatch:
         return _Look(found.value, found.unseen and f"vLLM has repacked {found.unseen} unseen")
 
 
-def discards_memory(worker: Any, effect: Effect) -> bool:
+def discards_memory(worker: manifest.Worker, effect: Effect) -> bool:
     return effect is Effect.DISCARDS and worker.device.type != "cpu"  # a CPU ignores sleep
 
 
-def _models(worker: Any) -> dict[str, Any]:
+def _models(worker: manifest.Worker) -> dict[str, Any]:
     """The models whose weights the KV depends on."""
     models = {"model": worker.get_model()}
     has_drafter = has_draft_kv(worker.vllm_config) and _drafts(worker.vllm_config)

@@ -123,19 +123,19 @@ class CachingWorker(UncachedWorker):
         adapters, self._jobs.progress.adapters = self._jobs.progress.adapters, []
         return Progress(weights={self._rank: self._weights.report}, adapters=adapters)
 
-    def on_engine_started(self, worker: Any) -> None:
+    def on_engine_started(self, worker: manifest.Worker) -> None:
         if not self._weights.report.has_files:
             self._weights.digest_original(worker)
 
-    def before_call(self, worker: Any, effect: Effect) -> None:
+    def before_call(self, worker: manifest.Worker, effect: Effect) -> None:
         self._weights.before_call(worker, effect)
         if discards_memory(worker, effect):
             self._adapters.note_discard(worker.list_loras)
 
-    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+    def after_call(self, worker: manifest.Worker, effect: Effect, has_succeeded: bool) -> None:
         self._weights.after_call(worker, effect, has_succeeded)
 
-    def look_again(self, worker: Any) -> None:
+    def look_again(self, worker: manifest.Worker) -> None:
         self._weights.look_again(worker)
 
     def before_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:

@@ -58,16 +58,16 @@ class UncachedWorker:
         """What the scheduler's side must know of this rank before it plans another step."""
         return Progress(problem=self._jobs.progress.problem or "one of its ranks runs uncached")
 
-    def on_engine_started(self, worker: Any) -> None:
+    def on_engine_started(self, worker: manifest.Worker) -> None:
         """The model is loaded and warm, and no request has come yet."""
 
-    def before_call(self, worker: Any, effect: Effect) -> None:
+    def before_call(self, worker: manifest.Worker, effect: Effect) -> None:
         """vLLM's worker is about to run a call that may change the weights."""
 
-    def after_call(self, worker: Any, effect: Effect, has_succeeded: bool) -> None:
+    def after_call(self, worker: manifest.Worker, effect: Effect, has_succeeded: bool) -> None:
         """That call has returned or raised."""
 
-    def look_again(self, worker: Any) -> None:
+    def look_again(self, worker: manifest.Worker) -> None:
         """The connector is about to be reset, perhaps since the weights were written to."""
 
     def before_adapter_loads(self, lora_request: manifest.LoRARequest) -> None:

@@ -48,6 +48,9 @@ class Scenario:
         self._weights_of = {}  # by namespace, with those of its adapter
         self._changes = Changes(rng, self.seen, self._empty)
         self._parent_of = {}  # by the server's key, for full attention
+        self.model = draw_model(rng)
+        while is_plain and (self.model.speculation or self.model.kinds != ("full",)):
+            self.model = draw_model(rng)
 
     def run(self):
         with self.host.installed(), mock.patch.dict(os.environ):
@@ -77,10 +80,7 @@ class Scenario:
         return host
 
     def _start_engines(self):
-        rng = self.rng
-        model = draw_model(rng)
-        while self.is_plain and (model.speculation or model.kinds != ("full",)):
-            model = draw_model(rng)
+        rng, model = self.rng, self.model
         nodes = draw_nodes(rng, len(model.layers_by_rank))
         for _ in range(max(nodes)):
             self._add_host(beside=self.host)

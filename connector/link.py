@@ -148,13 +148,15 @@ class Link:
         try:
             session = self._attach()
         except Exception as error:  # whatever it is, the engine goes on and so do the retries
-            problem = self._latest = bare(error)
+            problem = bare(error)
             if self._retries:
                 self._warnings.note(problem)
+            may_pass = self._warnings.faults <= _PASSING_FAULTS
+            self._latest = _as_outage(problem) if may_pass else problem
             self._answer(waiting, problem)
             if not self._retries:
                 return None
-            return _RETRY_AFTER_FAULT_S if self._warnings.faults > _PASSING_FAULTS else _RETRY_S
+            return _RETRY_S if may_pass else _RETRY_AFTER_FAULT_S
         session.start_heartbeats(self._heartbeat_interval_s)
         session.over.listen(self._driver.wake)
         self._warnings.note(None)
@@ -199,5 +201,5 @@ class _Warnings:
 
 
 def _as_outage(reason: Error) -> Error:
-    """Whatever ended a session, the next attempt may well succeed."""
+    """Whatever ended a session or an attempt, the next attempt may well succeed."""
     return reason if isinstance(reason, Outage) else Absent(str(reason))

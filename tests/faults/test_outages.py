@@ -4,12 +4,15 @@ import gc
 import logging
 import os
 import time
+from unittest import mock
 
 import pytest
 
 import kvshm
 from kvshm.connector import library, link
 from kvshm.shm_layout import segment
+from kvshm.shm_layout.key import KeySegment
+from kvshm.shm_layout.pool import Pool
 from kvshm.transport.client.channel import Absent
 from tests.faults import engine
 from tests.faults.children import mapped_segments
@@ -66,6 +69,40 @@ def test_a_client_returns_unaided_and_warns_once_each_way(
         wait_until(lambda: not maps_epoch(old_epoch))
     outage, recovery = warnings()
     assert "running uncached" in outage and "caching resumes" in recovery
+
+
+@pytest.mark.parametrize("opened", [KeySegment, Pool])
+def test_a_server_that_exits_under_a_joining_client_costs_it_no_later_request(
+    server, opened, monkeypatch
+):
+    def open_too_late(epoch, open_segment=opened.open):
+        server.terminate()
+        return open_segment(epoch)
+
+    monkeypatch.setattr(link, "_RETRY_S", 1000)  # so that only a request starts an attempt
+    with Engine(server.url, width=64) as own:
+        server.kill()
+        assert own.lookup(1) == 0
+        server.start()
+        with mock.patch.object(opened, "open", open_too_late), pytest.raises(kvshm.Error):
+            own.store(1)
+        server.start()
+        assert own.store(1) == PROMPT_TOKENS
+
+
+@pytest.mark.parametrize(("is_replaced", "says"), [(False, "no server"), (True, "restarted")])
+def test_dev_shm_is_not_blamed_for_a_server_that_exits_after_its_greeting(
+    server, is_replaced, says, monkeypatch
+):
+    def open_too_late(epoch, open_segment=KeySegment.open):
+        server.terminate()
+        if is_replaced:
+            server.start()
+        return open_segment(epoch)
+
+    monkeypatch.setattr(KeySegment, "open", open_too_late)
+    with pytest.raises(kvshm.Error, match=says):
+        kvshm.connect(server.url)
 
 
 def test_the_first_request_after_a_restart_succeeds(server):

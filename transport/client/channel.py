@@ -102,7 +102,7 @@ class Contact:
 
     def __init__(self, address: Address) -> None:
         self._listener, self.epoch, self.welcome = greet(address)
-        self._key, self._is_open = KeySegment.open(self.epoch), True
+        self._key, self._is_open = open_key(self._listener, self.epoch), True
         try:
             self.session = self._key.lock_session()
         except BaseException:
@@ -140,6 +140,17 @@ def greet(address: Address) -> tuple[Address, int, Welcome]:
             if reply := channel.receive(HELLO_TIMEOUT_S / _HELLOS):
                 return listener, reply.epoch, expect(reply.body, Welcome)
     raise _mute(_find_listener(listener))
+
+
+def open_key(listener: Address, epoch: int) -> KeySegment:
+    """Open the key segment of a server that has just been greeted."""
+    try:
+        return KeySegment.open(epoch)
+    except Error:
+        # A server that exits takes its segments with it. Greeting it again then raises.
+        if greet(listener)[1] != epoch:
+            raise Absent(f"the server at {listener.url} has just restarted; try again") from None
+        raise
 
 
 def expect(answer: Answer, expected: type[A]) -> A:

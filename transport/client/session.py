@@ -21,9 +21,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvshm.shm_layout.errors import Error, bare
-from kvshm.shm_layout.key import KeySegment
 from kvshm.shm_layout.pool import Pool
-from kvshm.transport.client.channel import A, Channel, expect, greet, silence
+from kvshm.transport.client.channel import A, Channel, expect, greet, open_key, silence
 from kvshm.transport.client.connection import SILENCE_S, Borrow, Connection, ConnectionState
 from kvshm.transport.client.future import LockFreeFuture, run_aside
 from kvshm.transport.client.runtime import REAL, Runtime
@@ -339,7 +338,7 @@ def ask_once(address: Address, body: m.Body, expected: type[A], timeout_s: float
     """Send one request that needs the server's secret but no session, and return its answer."""
     listener, epoch, _ = greet(address)
     with (
-        contextlib.closing(KeySegment.open(epoch)) as key,
+        contextlib.closing(open_key(listener, epoch)) as key,
         contextlib.closing(Channel(listener, epoch, key.secret)) as channel,
     ):
         channel.send(body)

@@ -4,8 +4,9 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 ENGINE := $(if $(GPU),.venv-gpu/.vllm,.venv/.vllm)
 ENGINE_BIN := $(dir $(ENGINE))bin
 
-# Two workers, which keep each group of tests together. Nothing may be left in /dev/shm.
-PYTEST := scripts/check-shm.sh $(BIN)/python -m pytest -n 2 --dist loadgroup --durations=20
+# Tests often wait, so it takes three workers to fill two cores. Each group of tests stays together.
+# Nothing may be left in /dev/shm.
+PYTEST := scripts/check-shm.sh $(BIN)/python -m pytest -n 3 --dist loadgroup --durations=20
 
 # Installs compile nothing ahead, which saves minutes, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE

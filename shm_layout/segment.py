@@ -132,7 +132,10 @@ def open_checked(name: str, kind: Kind, epoch: int) -> tuple[int, int]:
 
 
 def check_header(header: bytes, file_bytes: int, kind: Kind, epoch: int) -> int:
-    """Return the payload size, if the header is the expected one and the file is whole."""
+    """Return the payload size, if the header is the expected one and the file is whole.
+
+    The file may be longer than that, since a kept pool that shrinks is never truncated.
+    """
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise Error("has no kvshm header; restart the server")
     _, version, found_kind, found_epoch, payload_bytes = _HEADER.unpack_from(header)

@@ -28,8 +28,8 @@ def check(data):
         msgspec.msgpack.encode(wire.decode_replies(data))
     with contextlib.suppress(Error):
         file_bytes = segment.HEADER_BYTES + _POOL_BYTES
-        assert segment.check_header(data, file_bytes, segment.Kind.POOL, _EPOCH) == _POOL_BYTES
-        assert data.startswith(_header())
+        payload_bytes = segment.check_header(data, file_bytes, segment.Kind.POOL, _EPOCH)
+        assert payload_bytes <= _POOL_BYTES and data.startswith(_header(payload_bytes))
     with contextlib.suppress(Error):
         for start, size in zip(*Pieces.from_extents(data, Span(0, _POOL_BYTES)), strict=True):
             assert 0 <= int(start) < int(start) + int(size) <= _POOL_BYTES
@@ -55,10 +55,10 @@ def seeds():
     ]
 
 
-def _header():
+def _header(payload_bytes=_POOL_BYTES):
     from kvshm.shm_layout import segment
 
-    fields = segment.MAGIC, segment.VERSION, segment.Kind.POOL, _EPOCH, _POOL_BYTES
+    fields = segment.MAGIC, segment.VERSION, segment.Kind.POOL, _EPOCH, payload_bytes
     return segment._HEADER.pack(*fields)
 
 

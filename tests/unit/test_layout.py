@@ -55,6 +55,7 @@ def test_a_ring_segment(own):
 def test_a_header_that_is_not_the_expected_one_is_refused(own):
     good = header(own, 2, 100)
     assert segment.check_header(good, 4196, segment.Kind.POOL, own.epoch) == 100
+    assert segment.check_header(good, 8192, segment.Kind.POOL, own.epoch) == 100  # it has shrunk
     for bad, size, pattern in [
         (good[:20], 4196, "no kvshm header"),
         (good[:8] + b"\2" + good[9:], 4196, "layout 2, but this side reads layout 1"),

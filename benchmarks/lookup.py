@@ -122,7 +122,7 @@ def _lookup_turns(carrier):
     endpoint = engine.Endpoint(carrier.client._address, 300, 10, "benchmark", "scheduler")
     with contextlib.closing(engine.open_lookups(endpoint)) as lookups:
         yield {
-            READY: partial(_batch, partial(session.look_up, lookup), chunks),
+            READY: partial(_batch, lambda: session.call(lookup, messages.Done).chunks, chunks),
             SCHEDULER: partial(_batch, polled, chunks),
             HASHING: partial(_batch, _from_tokens(carrier), len(tokens)),
         }

@@ -7,7 +7,7 @@ the *tail*, which is the part past the new size, and the tail's pages are freed:
     | stays | dropped | leased | stays | moves | dropped | leased | moves |
               ^--------------------------'
 
-    1. Erase the records of the entries that do not fit.
+    1. Erase the records of the entries that do not fit, having noted where that cuts a retention.
     2. Copy the others' parts from the tail to space that has neither an entry nor a lease.
     3. Replace the records of the entries that have moved.
     4. Write the new size into the header.
@@ -37,7 +37,9 @@ def resize(files: OwnedFiles, found: Recovered, size_bytes: int, retained_share:
     # First, as it is the last thing that can refuse the start.
     pool = files.map(max(size_bytes, opened.ready_bytes))
     if size_bytes < opened.ready_bytes:
-        staying = _choose(found, size_bytes, int(retained_share * size_bytes))
+        ranking = _ranking(found, int(retained_share * size_bytes))
+        staying = _choose(found, ranking, size_bytes)
+        _note_cut_retentions(found, ranking, staying)
         for place in found.stored.keys() - staying.keys():
             opened.entries.erase(place)
         _empty_tail(found, staying, size_bytes, Span(pool.address, opened.ready_bytes))
@@ -48,13 +50,13 @@ def resize(files: OwnedFiles, found: Recovered, size_bytes: int, retained_share:
     files.set_size(opened, size_bytes, ready_bytes=min(whole_slices, size_bytes))
 
 
-def _choose(found: Recovered, size_bytes: int, retained_bytes: int) -> dict[int, EntryRecord]:
+def _choose(found: Recovered, ranking: list[int], size_bytes: int) -> dict[int, EntryRecord]:
     """The entries that fit, by place. One stays only with its parent."""
     unleased = gaps(*found.leased_runs(), 0, size_bytes)
     room_bytes = int((unleased[1] - unleased[0]).sum())
     needs = _needed_bytes(found, unleased, size_bytes)
     staying, keys = {}, {b""}
-    for place in _ranking(found, retained_bytes):
+    for place in ranking:
         record = found.stored[place]
         if record.parent_key in keys and needs[place] <= room_bytes:
             room_bytes -= needs[place]
@@ -80,7 +82,7 @@ def _needed_bytes(found: Recovered, unleased: tuple[Ints, Ints], size_bytes: int
     return dict(zip(found.stored, needs.tolist(), strict=True))
 
 
-def _ranking(found: Recovered, retained_bytes: int) -> Iterable[int]:
+def _ranking(found: Recovered, retained_bytes: int) -> list[int]:
     """The entries' places, in the order in which they get room, each after its parent.
 
     Retained prompts come first, as far as their share allows, and then the most recently used.
@@ -100,8 +102,7 @@ def _ranking(found: Recovered, retained_bytes: int) -> Iterable[int]:
             heads_first.update(dict.fromkeys(reversed(chain)))
         return heads_first
 
-    retentions = [it for it in found.annotations.values() if isinstance(it, RetentionRecord)]
-    for retention in sorted(retentions, key=lambda it: -it.ends_at):
+    for retention in sorted(_retentions(found), key=lambda it: -it.ends_at):
         if retention.ends_at <= time.time() or retained_bytes < 0:
             break
         for place in with_unranked_ancestors(reversed(retention.keys)):
@@ -109,7 +110,30 @@ def _ranking(found: Recovered, retained_bytes: int) -> Iterable[int]:
             if retained_bytes >= 0:
                 ranking[place] = None
     newest_first = sorted(stored, key=lambda place: -words[place + 1])
-    return ranking | with_unranked_ancestors(stored[place].key for place in newest_first)
+    return list(ranking | with_unranked_ancestors(stored[place].key for place in newest_first))
+
+
+def _note_cut_retentions(
+    found: Recovered, ranking: list[int], staying: dict[int, EntryRecord]
+) -> None:
+    """Give each retention that is about to lose an entry a second record, for what stays of it.
+
+    A record names only a few entries, near the prompt's end. Records of one name add up.
+    """
+    # For each entry that goes, this has its nearest ancestor that stays.
+    last_staying: dict[bytes, bytes] = {}
+    for place in ranking:
+        if place not in staying:
+            record = found.stored[place]
+            last_staying[record.key] = last_staying.get(record.parent_key, record.parent_key)
+    for it in _retentions(found):
+        if keys := [key for key in dict.fromkeys(map(last_staying.get, it.keys)) if key]:
+            with contextlib.suppress(OSError):  # its chunks stay all the same
+                found.opened.entries.write(encode(RetentionRecord(it.name, it.ends_at, keys)))
+
+
+def _retentions(found: Recovered) -> list[RetentionRecord]:
+    return [it for it in found.annotations.values() if isinstance(it, RetentionRecord)]
 
 
 def _empty_tail(

@@ -191,7 +191,8 @@ def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
     files = Files(server.kept_name)
     left = {path: path.read_bytes() for path in (files.entries, files.leases, files.pool)}
     names = set(files_of(server.kept_name))
-    leased = [slice(4096 + (start << 20), 4096 + (end << 20)) for start, end in ((0, 4), (35, 40))]
+    leased_mibs = *range(4), *range(35, 40)
+    leased = {mib: slice(4096 + (mib << 20), 4096 + ((mib + 1) << 20)) for mib in leased_mibs}
     whole = {1: 2, 3: 9, 4: 9, 5: 4, 6: 3}
 
     for changes in itertools.count(1, stride):
@@ -209,8 +210,11 @@ def test_a_kill_in_a_resize(server, start_client, stride, size_mib):
             engine.load(2)
             assert len(lost) <= (not survived), "only the entry that was being recorded may go"
             churn(engine)
+        # A writer that was resumed or killed from outside would change the leased bytes too.
+        assert all(client.is_stopped() for client in (*writers, *viewers))
         pool = files.pool.read_bytes()
-        assert all(pool[part] == left[files.pool][part] for part in leased)
+        changed = [mib for mib, part in leased.items() if pool[part] != left[files.pool][part]]
+        assert not changed, f"after change {changes}:\n{server.log}"
         if survived:
             break
         server.kill()

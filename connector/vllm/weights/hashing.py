@@ -1,7 +1,7 @@
-"""The BLAKE3 digest of a tensor: its type, its shape, and every byte of it in row-major order.
+"""The BLAKE3 digest of a tensor: its type, its shape, the order of its axes, and every byte.
 
 A tensor on a GPU comes to the host piece by piece, through one pinned buffer. It takes none of the
-GPU's memory if it is contiguous, and otherwise two pieces at most.
+GPU's memory if it has no gaps, and otherwise two pieces at most.
 """
 
 import os
@@ -25,9 +25,13 @@ class TensorHasher:
         self._staging: torch.Tensor | None = None
 
     def digest(self, tensor: torch.Tensor) -> bytes:
+        # The stride of an axis of one element is arbitrary, so it must not count.
+        plain = tensor.detach().as_subclass(torch.Tensor).squeeze()
+        # Quantized weights are often kept transposed, and are read as they lie in memory.
+        axes = sorted(range(plain.ndim), key=plain.stride, reverse=True)
+        plain = plain.permute(axes)
         self._hash.reset()
-        self._hash.update(f"{tensor.dtype} {list(tensor.shape)}\n".encode())
-        plain = tensor.detach().as_subclass(torch.Tensor)
+        self._hash.update(f"{tensor.dtype} {list(tensor.shape)} {axes}\n".encode())
         if plain.is_complex():
             plain = torch.view_as_real(plain)
         for piece in _pieces(plain.view(_INTEGERS[plain.element_size()])):

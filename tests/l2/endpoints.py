@@ -55,22 +55,21 @@ def seaweedfs(folder, bucket):
     with open(folder / "weed.log", "w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
 
-    def created():
+    def succeeds(method, path, *options):
         assert process.poll() is None, (folder / "weed.log").read_text()
         request = [
-            *("curl", "-sf", "--noproxy", "*", "-X", "PUT", "--user", f"{KEY_ID}:{SECRET}"),
-            *(
-                "--aws-sigv4",
-                "aws:amz:us-east-1:s3",
-                "-H",
-                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            ),
-            f"http://127.0.0.1:{ports['s3.port']}/{bucket}",
+            *("curl", "-sf", "--noproxy", "*", "-X", method, "--user", f"{KEY_ID}:{SECRET}"),
+            *("--aws-sigv4", "aws:amz:us-east-1:s3"),
+            *("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *options),
+            f"http://127.0.0.1:{ports['s3.port']}/{path}",
         ]
         return subprocess.run(request, capture_output=True, timeout=30).returncode == 0
 
     try:
-        wait_until(created, 90)
+        wait_until(lambda: succeeds("PUT", bucket), 90)
+        # It makes buckets before it has a volume, and may fail a write until then.
+        wait_until(lambda: succeeds("PUT", f"{bucket}/probe", "-d", "x" * _PACKET_BYTES), 90)
+        assert succeeds("DELETE", f"{bucket}/probe")
         yield ports["s3.port"]
     finally:
         process.kill()

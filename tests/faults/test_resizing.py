@@ -101,6 +101,7 @@ def test_a_retained_prompt_that_exceeds_the_new_share_keeps_its_start(server):
         engine.client.store(tokens(20, 8), range(128), retain_s=900).result()
     fill(server, range(8))
     server.start("--l1-size-gb", "32MiB", "--retained-share", 1 / 8)
+    assert chunks_loaded(server, [20]) == [4]
     assert server.status()["retained_bytes"] == 4 * MIB
     fill(server, range(8, 13))
     assert chunks_loaded(server, [20]) == [4]
